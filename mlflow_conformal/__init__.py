@@ -1,0 +1,1 @@
+"""Coverage guarantees for any MLflow model."""

@@ -1,0 +1,1 @@
+"""The mlflow-conformal command."""

@@ -1,0 +1,1 @@
+"""Input checks and the mathematics of ranking scores."""

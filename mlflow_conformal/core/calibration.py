@@ -1,0 +1,235 @@
+"""The table of calibration scores by category: p-values and thresholds come from here."""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cached_property
+from math import ceil
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from mlflow_conformal.core.arrays import Array
+
+Side: TypeAlias = Literal["lower", "upper"]
+# An exact level, or one float for each category once a stream has adapted it.
+Level: TypeAlias = Fraction | Array
+# A score of the members' readings and a candidate target.
+Score: TypeAlias = Callable[..., Array]
+
+_SLACK = 4 * 2.0**-52
+
+
+class Rows(NamedTuple):
+    """Where test rows stand: their categories (-1 if unseen) and their weights."""
+
+    codes: Any = 0
+    weights: Array | None = None
+
+
+class Tally(NamedTuple):
+    """How much calibration mass lies below a score and on it, out of how much."""
+
+    below: Any
+    tied: Any
+    total: Any
+    own: Any = 1
+
+    def at_least(self, tau: Any = 1.0) -> Any:
+        """The conformal p-value, with the share ``tau`` of the ties."""
+        above = self.total - self.below - self.tied
+        return (above + tau * (self.tied + self.own)) / (self.total + self.own)
+
+    def at_most(self, tau: Any = 1.0) -> Any:
+        """The predictive distribution's value, with the share ``tau`` of the ties."""
+        return (self.below + tau * (self.tied + self.own)) / (self.total + self.own)
+
+    def p_value(self, tau: Any, two_sided: bool) -> Any:
+        """The p-value of a score whose large values, or both extremes, are strange."""
+        if not two_sided:
+            return self.at_least(1.0 if tau is None else tau)
+        low, high = (1.0, 1.0) if tau is None else (tau, 1 - tau)
+        return np.minimum(1.0, 2 * np.minimum(self.at_most(low), self.at_least(high)))
+
+
+def rank(level: Any, sizes: Any, side: Side) -> Any:
+    """The rank ⌈level·(q+1)⌉, or its floor for the lower side, exactly if ``level`` is a fraction.
+
+    >>> rank(Fraction(9, 10), 9, "upper"), rank(Fraction(1, 20), 9, "lower")
+    (9, 0)
+    """
+    if isinstance(level, Fraction):
+        scaled = level.numerator * (sizes + 1)
+        return scaled // level.denominator if side == "lower" else -(-scaled // level.denominator)
+    rounded = (np.floor if side == "lower" else np.ceil)(level * (sizes + 1))
+    return np.clip(rounded, 0, sizes + 1).astype(np.intp)
+
+
+def rows_needed(level: Fraction) -> int:
+    """The fewest calibration rows that give a finite upper threshold at ``level``."""
+    return ceil(level / (1 - level))
+
+
+def shift(anchor: Any, unit: Any, score: Any, side: Side) -> Array:
+    """``anchor + score·unit``, rounded towards ``side`` so that a tied target stays inside."""
+    slack = _SLACK if side == "upper" else -_SLACK
+    end: Array = np.abs(anchor)
+    end *= slack
+    end += anchor
+    end += score * (1 + slack * np.sign(score)) * unit
+    return end
+
+
+class Ranking(Protocol):
+    """What predictors ask of a table, whether one model or several made its scores."""
+
+    sizes: Array
+
+    def tally(self, score: Score, readings: Sequence[Any], target: Any, rows: Rows) -> Tally:
+        """Compare ``score(*readings, target)`` with the scores of each row's category."""
+
+    def reach(self, anchor: Array, unit: Any, level: Level, side: Side, rows: Rows) -> Array:
+        """The ``level`` quantile of ``anchor + a·unit`` over calibration scores ``a``."""
+
+    def unbounded(self, level: Level, rows: Rows) -> Any:
+        """Whether the upper threshold at ``level`` is infinite."""
+
+
+class _Runs:
+    """Values that ascend within each category, searched for all categories at once."""
+
+    def __init__(self, values: Array, sizes: Array) -> None:
+        self.sizes = sizes
+        self.starts = np.cumsum(sizes) - sizes
+        self.single = len(sizes) == 2
+        codes = None if self.single else np.repeat(np.arange(len(sizes)), sizes)
+        self.keys = self._keys(values, codes)
+
+    def _keys(self, values: Array, codes: Any) -> Array:
+        if self.single:
+            return values
+        # Complex numbers sort by their real part first.
+        keys = np.empty(np.broadcast_shapes(np.shape(values), np.shape(codes)), np.complex128)
+        keys.real, keys.imag = codes, values
+        return keys
+
+    def count(self, values: Array, codes: Any, side: Literal["left", "right"]) -> Any:
+        """The values of each row's category that are below (or, for ``right``, not above) it."""
+        found = np.searchsorted(self.keys, self._keys(values, codes), side)
+        if self.single and np.ndim(codes) == 0 and codes == 0:
+            return found
+        return np.clip(found - self.starts[codes], 0, self.sizes[codes])
+
+
+class Calibration:
+    """Sorted scores by category, optionally weighted. It never changes.
+
+    Arrays by category have one more entry than there are categories. That last one, which the
+    code -1 finds, stands for an unseen category and has no scores.
+
+    >>> table = Calibration(np.array([1.0, 1, 3, 4, 2, 1, 2, 3, 0]))
+    >>> float(table.threshold(Fraction(9, 10), "upper", Rows()))
+    4.0
+    """
+
+    def __init__(
+        self,
+        scores: Array,
+        codes: Array | None = None,
+        n_categories: int = 1,
+        weights: Array | None = None,
+    ) -> None:
+        if codes is None:
+            codes = np.zeros(len(scores), np.int8)
+        self.sizes: Array = np.bincount(codes, minlength=n_categories + 1)
+        self.weights: Array | None = None
+        if n_categories == 1 and weights is None:
+            ordered = np.sort(scores)
+        else:
+            order = np.argsort(scores)
+            order = order[np.argsort(codes[order].astype(np.int16), kind="stable")]
+            ordered = scores[order]
+            self.weights = None if weights is None else weights[order]
+        # The extra entry keeps the position after the last score readable.
+        self.scores: Array = np.append(ordered, np.inf)
+        self._runs = _Runs(self.scores[:-1], self.sizes)
+        self.starts: Array = self._runs.starts
+
+    def running(self, values: Array) -> Array:
+        """Cumulative sums of values aligned with the scores, begun anew in each category."""
+        sums = np.zeros(len(self.scores))
+        for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True):
+            np.cumsum(values[start : start + size], out=sums[start : start + size])
+        return sums
+
+    def up_to(self, sums: Array, counts: Any, codes: Any) -> Array:
+        """Read ``running`` sums after the first ``counts`` scores of each row's category."""
+        return np.where(counts > 0, sums[self.starts[codes] + counts - 1], 0.0)
+
+    def count(self, scores: Array, codes: Any) -> Any:
+        """The scores of each row's category that are not above its own."""
+        return self._runs.count(scores, codes, "right")
+
+    def mass(self, counts: Any, codes: Any) -> Any:
+        """The weight of the first ``counts`` scores of each row's category."""
+        return counts if self.weights is None else self.up_to(self._cumulative, counts, codes)
+
+    @cached_property
+    def _cumulative(self) -> Array:
+        assert self.weights is not None
+        return self.running(self.weights)
+
+    @cached_property
+    def _weight_runs(self) -> _Runs:
+        return _Runs(self._cumulative[:-1], self.sizes)
+
+    @cached_property
+    def _run_lengths(self) -> Array:
+        """For each score, how many equal ones there are in its category."""
+        keys = self._runs.keys
+        firsts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+        lengths = np.diff(firsts, append=len(keys))
+        return np.append(np.repeat(lengths, lengths), 0).astype(np.int32)
+
+    def tally(self, score: Score, readings: Sequence[Any], target: Any, rows: Rows) -> Tally:
+        """Compare ``score(*readings, target)`` with the scores of each row's category."""
+        scores, codes = score(*readings, target), rows.codes
+        counts = self.count(scores, codes)
+        last = self.starts[codes] + counts - 1
+        tied = self._run_lengths[last] * ((self.scores[last] == scores) & (counts > 0))
+        below, total = self.mass(counts - tied, codes), self.mass(self.sizes[codes], codes)
+        if rows.weights is None:
+            return Tally(below, tied, total)
+        return Tally(below, self.mass(counts, codes) - below, total, rows.weights)
+
+    def threshold(self, level: Level, side: Side, rows: Rows) -> Any:
+        """The score at ``level`` in each row's category; infinite where there are too few."""
+        if rows.weights is not None:
+            return self.at(self._weighted_rank(level, side, rows), rows.codes)
+        return self.at(rank(level, self.sizes, side), slice(None))[rows.codes]
+
+    def at(self, ranks: Any, codes: Any) -> Array:
+        """The scores of given ranks, from 1, with −∞ before the first and +∞ after the last."""
+        sizes = self.sizes[codes]
+        scores = self.scores[self.starts[codes] + np.minimum(ranks, sizes) - 1]
+        return np.where(ranks > sizes, np.inf, np.where(ranks < 1, -np.inf, scores))
+
+    def _weighted_rank(self, level: Level, side: Side, rows: Rows) -> Any:
+        assert isinstance(level, Fraction)
+        codes, own = rows
+        sizes = self.sizes[codes]
+        # Multiplying first keeps equal weights exact.
+        mass = (self.mass(sizes, codes) + own) * level.numerator / level.denominator
+        if side == "upper":
+            return self._weight_runs.count(mass, codes, "left") + 1
+        ranks = np.minimum(self._weight_runs.count(mass - own, codes, "right") + 1, sizes)
+        return np.where(mass >= own, ranks, 0)
+
+    def reach(self, anchor: Array, unit: Any, level: Level, side: Side, rows: Rows) -> Array:
+        """The ``level`` quantile of ``anchor + a·unit`` over calibration scores ``a``."""
+        return shift(anchor, unit, self.threshold(level, side, rows), side)
+
+    def unbounded(self, level: Level, rows: Rows) -> Any:
+        """Whether the upper threshold at ``level`` is infinite."""
+        if rows.weights is None:
+            return (rank(level, self.sizes, "upper") > self.sizes)[rows.codes]
+        return self.threshold(level, "upper", rows) == np.inf

@@ -1,0 +1,45 @@
+"""The package's one exception and one warning, and the phrases that their messages share."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+
+class ConformalError(ValueError):
+    """Input that cannot be used. The message names the cause and the remedy."""
+
+
+class UnboundedWarning(UserWarning):
+    """Some answers are unbounded, because their category has too few calibration rows."""
+
+
+def count(number: int, noun: str = "row") -> str:
+    """Write ``1 row`` or ``1,200 rows``."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(values: Iterable[object], most: int = 5) -> str:
+    """Quote the first few values."""
+    shown = [repr(value)[:80] for value in islice(values, most + 1)]
+    return ", ".join(shown[:most]) + (", …" if len(shown) > most else "")
+
+
+def suggestion(name: object, known: Iterable[object]) -> str:
+    """A sentence that offers the nearest known name, or else lists some."""
+    names = {str(other).casefold(): other for other in known}
+    nearest = difflib.get_close_matches(str(name).casefold(), names, n=1)
+    if nearest:
+        return f"Did you mean {names[nearest[0]]!r}?"
+    return f"Choose from {listing(names.values(), 12)}."
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Report a failure in the user's code as ours, since a server hides other exceptions."""
+    try:
+        yield
+    except (ConformalError, MemoryError):
+        raise
+    except Exception as error:
+        raise ConformalError(f"{culprit} failed: {type(error).__name__}: {error}") from error

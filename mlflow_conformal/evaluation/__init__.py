@@ -1,0 +1,1 @@
+"""Metrics, tests of validity, reports, the gate and plots."""

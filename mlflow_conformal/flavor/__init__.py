@@ -1,0 +1,1 @@
+"""The MLflow flavour: saving, loading, the signature and serving."""

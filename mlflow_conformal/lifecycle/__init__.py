@@ -1,0 +1,1 @@
+"""Tracking, comparison, promotion, monitoring and recalibration in MLflow."""

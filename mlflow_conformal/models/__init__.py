@@ -1,0 +1,1 @@
+"""Adapters that run an underlying model once for each batch of rows."""

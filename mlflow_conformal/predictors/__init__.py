@@ -1,0 +1,1 @@
+"""The conformal classifier and regressor, composed of the packages above."""

@@ -1,0 +1,1 @@
+"""Fitted functions with one value a row: difficulty, categories, weights, quantile bands."""

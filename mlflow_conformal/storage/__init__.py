@@ -1,0 +1,1 @@
+"""The saved format: a manifest, arrays, and the user's own objects."""
