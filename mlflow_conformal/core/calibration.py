@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cached_property
-from math import ceil
+from math import ceil, floor
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -60,8 +60,9 @@ def rank(level: Any, sizes: Any, side: Side) -> Any:
     if isinstance(level, Fraction):
         scaled = level.numerator * (sizes + 1)
         return scaled // level.denominator if side == "lower" else -(-scaled // level.denominator)
-    rounded = (np.floor if side == "lower" else np.ceil)(level * (sizes + 1))
-    return np.clip(rounded, 0, sizes + 1).astype(np.intp)
+    if isinstance(level, float):  # A stream asks row by row, where NumPy would be slow.
+        return min(max((floor if side == "lower" else ceil)(level * (sizes + 1)), 0), sizes + 1)
+    return np.vectorize(rank, [np.intp], excluded={2})(level.astype(object), sizes, side)
 
 
 def rows_needed(level: Fraction) -> int:
@@ -89,6 +90,11 @@ class Ranking(Protocol):
 
     def reach(self, anchor: Array, unit: Any, level: Level, side: Side, rows: Rows) -> Array:
         """The ``level`` quantile of ``anchor + a·unit`` over calibration scores ``a``."""
+
+    def within(
+        self, score: Score, readings: Sequence[Any], target: Any, level: Level, rows: Rows
+    ) -> Array:
+        """Whether the unsmoothed p-value of ``score(*readings, target)`` is above 1 − level."""
 
     def unbounded(self, level: Level, rows: Rows) -> Any:
         """Whether the upper threshold at ``level`` is infinite."""
@@ -146,7 +152,8 @@ class Calibration:
             ordered = np.sort(scores)
         else:
             order = np.argsort(scores)
-            order = order[np.argsort(codes[order].astype(np.int16), kind="stable")]
+            narrow = codes[order].astype(np.min_scalar_type(n_categories))  # Sorts by radix.
+            order = order[np.argsort(narrow, kind="stable")]
             ordered = scores[order]
             self.weights = None if weights is None else weights[order]
         # The extra entry keeps the position after the last score readable.
@@ -154,11 +161,11 @@ class Calibration:
         self._runs = _Runs(self.scores[:-1], self.sizes)
         self.starts: Array = self._runs.starts
 
-    def running(self, values: Array) -> Array:
+    def running(self, values: Array, step: Literal[1, -1] = 1) -> Array:
         """Cumulative sums of values aligned with the scores, begun anew in each category."""
         sums = np.zeros(len(self.scores))
-        for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True):
-            np.cumsum(values[start : start + size], out=sums[start : start + size])
+        for start, end in zip(self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True):
+            values[start:end][::step].cumsum(out=sums[start:end][::step])
         return sums
 
     def up_to(self, sums: Array, counts: Any, codes: Any) -> Array:
@@ -227,6 +234,13 @@ class Calibration:
     def reach(self, anchor: Array, unit: Any, level: Level, side: Side, rows: Rows) -> Array:
         """The ``level`` quantile of ``anchor + a·unit`` over calibration scores ``a``."""
         return shift(anchor, unit, self.threshold(level, side, rows), side)
+
+    def within(
+        self, score: Score, readings: Sequence[Any], target: Any, level: Level, rows: Rows
+    ) -> Array:
+        """Whether the unsmoothed p-value of ``score(*readings, target)`` is above 1 − level."""
+        inside: Array = score(*readings, target) <= self.threshold(level, "upper", rows)
+        return inside
 
     def unbounded(self, level: Level, rows: Rows) -> Any:
         """Whether the upper threshold at ``level`` is infinite."""

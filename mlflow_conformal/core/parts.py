@@ -46,9 +46,6 @@ class Part(BaseEstimator):  # type: ignore[misc]
         """An unfitted copy. Unlike ``clone``, it leaves the user's fitted objects fitted."""
         return type(self)(**self.get_params(deep=False))
 
-    def __sklearn_clone__(self) -> Self:
-        return self.fresh()
-
     def replace(self, **state: Any) -> Self:
         """A copy with some attributes changed."""
         part = copy.copy(self)

@@ -1,0 +1,190 @@
+"""Ranking when each calibration row has its own model: CV+, jackknife+ and their kin.
+
+A test row is compared with calibration row *i* through the members that never saw *i*
+(Vovk 2015; Barber, Candès, Ramdas and Tibshirani 2021; Kim, Xu and Barber 2020). Readings have
+the members on their second axis.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.calibration import (
+    Calibration,
+    Level,
+    Rows,
+    Score,
+    Side,
+    Tally,
+    rank,
+    shift,
+)
+from mlflow_conformal.core.categories import rows_by_code
+from mlflow_conformal.core.integrals import Bounds
+from mlflow_conformal.core.limits import PIECE_CELLS
+from mlflow_conformal.core.threads import across_cores
+
+# With this many scores a fold, searching each fold beats comparing with every score.
+_LONG_FOLD = 64
+
+
+def blend(reading: Any, judges: Array) -> Any:
+    """A reading for each calibration row: that of its fold, or the mean over its members."""
+    if np.ndim(reading) == 0:
+        return reading
+    if judges.ndim == 1:
+        return reading[:, judges]
+    return np.moveaxis(np.tensordot(reading, judges / judges.sum(axis=1)[:, None], (1, 1)), -1, 1)
+
+
+class CrossCalibration:
+    """Scores by category, each with the members that judge it.
+
+    ``judges`` gives each score's fold, or marks its members in a row of booleans.
+    """
+
+    def __init__(self, scores: Array, codes: Array, n_categories: int, judges: Array) -> None:
+        self.scores, self.judges = scores, judges
+        self.sizes: Array = np.bincount(codes, minlength=n_categories + 1)
+        self._held = dict(rows_by_code(codes))
+        self._n_folds = int(judges.max()) + 1
+        self._folds = None
+        if judges.ndim == 1 and len(scores) >= _LONG_FOLD * self._n_folds:
+            cells = codes * np.intp(self._n_folds) + judges
+            self._folds = Calibration(scores, cells, n_categories * self._n_folds)
+
+    def _cells(self, codes: Any, fold: Any) -> Array:
+        return np.where(codes < 0, -1, codes * self._n_folds + fold)
+
+    def _sweep(
+        self, work: Callable[[Array, Array], Any], out: Array, codes: Any, width: int = 1
+    ) -> Array:
+        """Fill ``out`` with ``work(test rows, calibration rows)``, a bounded piece at a time."""
+        for code, rows in rows_by_code(np.broadcast_to(codes, len(out))):
+            if code in self._held:
+                held = self._held[code]
+
+                def fill(piece: slice, rows: Array = rows, held: Array = held) -> None:
+                    out[rows[piece]] = work(rows[piece], held)
+
+                size = PIECE_CELLS // (4 * len(held) * width)
+                across_cores(fill, len(rows), size + 1, size)
+        return out
+
+    def _seen_by(self, reading: Any, rows: Array, held: Array) -> Any:
+        return blend(reading[rows] if np.ndim(reading) else reading, self.judges[held])
+
+    def tally(self, score: Score, readings: Sequence[Any], target: Any, rows: Rows) -> Tally:
+        """Compare each calibration score with the test row's score under its members."""
+        total = self.sizes[rows.codes]
+        if self._folds is not None:
+            parts = [
+                self._folds.tally(
+                    score,
+                    [reading[:, fold] if np.ndim(reading) else reading for reading in readings],
+                    target,
+                    Rows(self._cells(rows.codes, fold)),
+                )
+                for fold in range(self._n_folds)
+            ]
+            return Tally(sum(p.below for p in parts), sum(p.tied for p in parts), total)
+
+        def count(test: Array, held: Array) -> Array:
+            seen = [self._seen_by(reading, test, held) for reading in readings]
+            scores = score(*seen, target[test][:, None] if np.ndim(target) else target)
+            own = self.scores[held].reshape(-1, *[1] * (scores.ndim - 2))
+            return np.stack([(own < scores).sum(axis=1), (own == scores).sum(axis=1)], axis=-1)
+
+        n, _, *classes = readings[0].shape
+        counts = np.zeros((n, *classes, 2), np.intp)
+        width = int(np.prod(classes))
+        if np.shape(rows.codes) == (1, *classes) and width > 1:  # A category for each class.
+            for column, code in enumerate(rows.codes[0]):
+                found = self._sweep(count, np.zeros_like(counts), code, width)
+                counts[:, column] = found[:, column]
+        else:
+            self._sweep(count, counts, np.ravel(rows.codes), width)
+        return Tally(counts[..., 0], counts[..., 1], total)
+
+    def within(
+        self, score: Score, readings: Sequence[Any], target: Any, level: Level, rows: Rows
+    ) -> Array:
+        """Whether the unsmoothed p-value is above 1 − level."""
+        below = self.tally(score, readings, target, rows).below
+        inside: Array = below < rank(level, self.sizes, "upper")[rows.codes]
+        return inside
+
+    def unbounded(self, level: Level, rows: Rows) -> Any:
+        """Whether the upper threshold at ``level`` is infinite."""
+        return (rank(level, self.sizes, "upper") > self.sizes)[rows.codes]
+
+    def reach(self, anchor: Array, unit: Any, level: Level, side: Side, rows: Rows) -> Array:
+        """The ``level`` quantile of ``anchor + a·unit``, each score with its own members."""
+        n = len(anchor)
+        codes = np.broadcast_to(rows.codes, n)
+        sizes, ranks = self.sizes[codes], rank(level, self.sizes, side)[codes]
+        finite = np.clip(ranks, 1, np.maximum(sizes, 1))
+
+        def select(test: Array, held: Array) -> Array:
+            seen = self._seen_by(anchor, test, held), self._seen_by(unit, test, held)
+            points = shift(*seen, self.scores[held], side)
+            position = finite[test[0]] - 1
+            points.partition(position, axis=1)
+            return points[:, position]
+
+        if self._folds is None or n * len(self.scores) < PIECE_CELLS:
+            ends = self._sweep(select, np.zeros(n), codes)
+        else:
+            depth = finite if side == "lower" else sizes + 1 - finite
+            ends = self._merge(anchor, unit, depth, side, codes)
+        return np.where(ranks > sizes, np.inf, np.where(ranks < 1, -np.inf, ends))
+
+    def _merge(self, anchor: Array, unit: Any, depth: Array, side: Side, codes: Array) -> Array:
+        """The point ``depth`` places from one end of the folds' sorted lists, unmerged."""
+        folds = self._folds
+        assert folds is not None
+        cells = self._cells(codes[:, None], np.arange(self._n_folds))
+        passed, everyone = np.zeros(anchor.shape, np.intp), np.arange(len(anchor))
+        sign, origin = (1, 0) if side == "lower" else (-1, folds.sizes[cells] + 1)
+
+        def ahead(steps: Any) -> Array:
+            return sign * shift(anchor, unit, folds.at(origin + sign * (passed + steps), cells), side)
+
+        while (depth > 1).any():
+            # The fold whose next points come first cannot hold the answer among them.
+            steps = np.where(depth > 1, (depth - 2) // self._n_folds + 1, 0)
+            passed[everyone, ahead(steps[:, None]).argmin(axis=1)] += steps
+            depth = depth - steps
+        ends: Array = sign * ahead(1).min(axis=1)
+        return ends
+
+    def _points(self, center: Array, unit: Any, test: Array, held: Array) -> Array:
+        spread = self.scores[held] * self._seen_by(unit, test, held)
+        points: Array = self._seen_by(center, test, held) + spread
+        return points
+
+    def points(self, center: Array, unit: Any, code: int) -> Array:
+        """One row's points, in ascending order."""
+        held = self._held.get(code, np.zeros(0, np.intp))
+        return np.sort(self._points(center, unit, np.array([0]), held)[0])
+
+    def mean(self, center: Array, unit: Any, bounds: Bounds, rows: Rows) -> Array:
+        """The mean of each row's points, clipped to ``bounds``; NaN where there are none."""
+
+        def average(test: Array, held: Array) -> Any:
+            return np.clip(self._points(center, unit, test, held), *bounds).mean(axis=1)
+
+        return self._sweep(average, np.full(len(center), np.nan), rows.codes)
+
+    def crps(self, center: Array, unit: Any, y: Array, bounds: Bounds, rows: Rows) -> Array:
+        """The CRPS of each row's points, clipped to ``bounds``; NaN where there are none."""
+
+        def integrate(test: Array, held: Array) -> Any:
+            errors = np.sort(np.clip(self._points(center, unit, test, held), *bounds), axis=1)
+            errors -= y[test, None]
+            levels = (np.arange(len(held)) + 0.5) / len(held)
+            return 2 * (errors * ((errors > 0) - levels)).mean(axis=1)
+
+        return self._sweep(integrate, np.full(len(center), np.nan), rows.codes)

@@ -1,0 +1,101 @@
+"""Hashes of labelled rows, to notice rows that are used twice. They are in saved models."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse, special
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.checks import generator
+from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.limits import PIECE_CELLS
+from mlflow_conformal.core.table import Table
+from mlflow_conformal.core.threads import pieces
+
+_BY_CHANCE = 1e-6
+
+
+def fingerprints(table: Table, y: Array) -> Array:
+    """One 64-bit hash a row. It survives a change of dtype and a trip through a CSV file."""
+    schema = table.schema
+    if schema.columns is None:
+        width = int(np.prod(schema.shape))
+        blocks = [table.source if schema.shape == (width,) else table.source.reshape(len(y), width)]
+    else:
+        numeric = [name for name in schema.names if name in schema.numeric]
+        blocks = [table.numbers(numeric)] if numeric else []
+        blocks += [table.column(n)[:, None] for n in schema.names if n not in schema.numeric]
+    hashes = np.zeros(len(y), np.uint64)
+    for block in [*blocks, y[:, None]]:
+        hashes = _scramble(hashes + _hash_rows(block))
+    return hashes
+
+
+def generator_for(prints: Array, seed: int, purpose: str) -> np.random.Generator:
+    """Draws that repeat for the same rows and differ for others, on whatever machine they are."""
+    return generator(seed + int(prints.sum(dtype=np.uint64)), purpose)
+
+
+def _scramble(words: Array) -> Array:
+    """The SplitMix64 finaliser."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def _hash_rows(block: Any) -> Array:
+    rows, width = block.shape
+    factors = _scramble(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
+    if sparse.issparse(block):
+        words = sparse.csr_array((_words(block.data), block.indices, block.indptr), block.shape)
+        return np.asarray(words @ factors)
+    runs = pieces(rows, PIECE_CELLS // (8 * max(width, 1)))
+    return np.concatenate([np.einsum("ij,j->i", _words(block[run]), factors) for run in runs])
+
+
+def _words(values: Array) -> Array:
+    if values.dtype.kind in "fiub":
+        with np.errstate(over="ignore"):
+            rounded = values.astype(np.float32) + np.float32(0)  # Adding zero turns −0 into 0.
+        rounded[np.isnan(rounded)] = np.nan
+        return rounded.view(np.uint32).astype(np.uint64)
+    cells = values.ravel()
+    try:
+        found = Categories.of(cells)
+    except ConformalError:  # Cells that are lists or arrays.
+        found = Categories.of(np.array([str(cell) for cell in cells], object))
+    hashed: Array = pd.util.hash_array(np.array(found.names, object), categorize=False)
+    return hashed[found.codes].reshape(values.shape)
+
+
+def reused(old: Array, new: Array) -> Array:
+    """Mark the new rows that are among the old, unless chance explains them.
+
+    A table's ordinary duplicates fall within either sample as readily as across the two. Reused
+    rows fall only across.
+    """
+    shared = np.asarray(pd.Index(new).isin(old))
+    if not shared.any():
+        return shared
+    codes, distinct = pd.factorize(np.concatenate([old, new]))
+    in_old = np.bincount(codes[: len(old)], minlength=len(distinct))
+    in_new = np.bincount(codes[len(old) :], minlength=len(distinct))
+    pairs = int((in_old + in_new == 2).sum())
+    across = int(((in_old == 1) & (in_new == 1)).sum())
+    chance = 2 * len(old) * len(new) / (len(codes) * (len(codes) - 1))
+    too_many = across > 0 and special.bdtrc(across - 1, pairs, chance) < _BY_CHANCE
+    contained = across == min(len(old), len(new)) == pairs and across >= 3
+    identical = len(distinct) >= 5 and np.array_equal(in_old, in_new)
+    return shared & bool(too_many or contained or identical)
+
+
+def refuse_reuse(old: Array, new: Array, rows: str, use: str, remedy: str) -> None:
+    """Raise if ``rows`` were already put to another ``use``."""
+    repeated = int(reused(old, new).sum())
+    if repeated:
+        raise ConformalError(
+            f"{repeated:,} of the {count(len(new), rows + ' row')} were also used for {use}, "
+            f"which would overstate coverage. {remedy}"
+        )

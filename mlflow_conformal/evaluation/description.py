@@ -1,0 +1,93 @@
+"""What a predictor is and what it can support, without any test rows."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.core.calibration import rows_needed
+from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.errors import count
+from mlflow_conformal.evaluation.display import Displayed
+from mlflow_conformal.evaluation.outcomes import as_predictor, suffix
+from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.signals.difficulty import KNNDifficulty
+from mlflow_conformal.signals.quantiles import LeafQuantiles
+
+
+def settings(predictor: ConformalPredictor[Any]) -> dict[str, str]:
+    """The method in words, as it is logged."""
+    found = {
+        "task": predictor.task,
+        "model": predictor.members.first.model.describe(),
+        "nonconformity": predictor.describe_score(),
+    }
+    found |= {slot: s.describe() for slot, s in predictor.signals.items() if slot != "band"}
+    if predictor.by_class_:
+        found["mondrian"] = "ByClass()"
+    for name in ("bounds", "cv"):
+        if getattr(predictor, name, None) is not None:
+            found[name] = " ".join(repr(getattr(predictor, name)).split())
+    return found | {
+        "guarantee": predictor.guarantee.value,
+        "calibration_rows": str(len(predictor.ledger)),
+        "calibration_id": predictor.calibration_id,
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class Description(Displayed):
+    """A predictor's ``settings``, the reach of its ``categories``, and what it ``discloses``."""
+
+    predictor: ConformalPredictor[Any]
+    confidence: Fraction
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The method in words."""
+        return settings(self.predictor)
+
+    @property
+    def categories(self) -> pd.DataFrame:
+        """Each category's rows, its highest finite confidence, and the rows that it lacks."""
+        ledger = self.predictor.ledger
+        sizes, tails = ledger.sizes[:-1], 2 if self.predictor.two_sided else 1
+        effective = ledger.effective_sizes()[:-1]
+        needed = rows_needed(1 - (1 - self.confidence) / tails)
+        table = pd.DataFrame({"category": ledger.names or ["all"], "rows": sizes})
+        edges = getattr(self.predictor.signals.get("mondrian"), "edges_", None)
+        if edges is not None:
+            table["up_to"] = [*edges, np.inf, np.nan]
+        if "weight" in ledger.rows:
+            table["effective_rows"] = effective
+        table["highest_confidence"] = np.maximum(1 - tails / (effective + 1), 0)
+        table[f"rows_lacking_for_{suffix(self.confidence)}"] = np.maximum(needed - effective, 0).round().astype(int)
+        listed = (sizes > 0) | self.predictor.by_class_
+        return table[listed].reset_index(drop=True)
+
+    @property
+    def discloses(self) -> list[str]:
+        """What a saved copy tells its reader about the data."""
+        facts = [f"scores and hashes of {count(len(self.predictor.ledger), 'calibration row')}"]
+        for source in self.predictor.members.first.sources():
+            if isinstance(source, KNNDifficulty):
+                labels = "" if source.labels_ is None else ", with their labels or errors"
+                facts.append(f"the features of {count(len(source.rows_), 'training row')}{labels}")
+            elif isinstance(source, LeafQuantiles):
+                facts.append(f"the labels of {count(len(source.table_.labels_), 'training row')}")
+        return facts
+
+    def blocks(self) -> list[str | pd.DataFrame]:
+        shown = self.settings | {"guarantee": self.predictor.guarantee.statement}
+        schema = self.predictor.schema
+        shown["input"] = f"rows of shape {schema.shape}" if schema.columns is None else count(len(schema.names), "column")
+        shown["stores"] = "; ".join(self.discloses)
+        lines = [f"  {name.replace('_', ' '):<17}{value}" for name, value in shown.items()]
+        return [type(self.predictor).__name__, *lines, self.categories]
+
+
+def describe(predictor: ConformalPredictor[Any], confidence: float = 0.9) -> Description:
+    """Say what a calibrated predictor is, and whether each category supports ``confidence``."""
+    return Description(as_predictor(predictor), as_level(confidence))

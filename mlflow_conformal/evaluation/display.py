@@ -1,0 +1,47 @@
+"""Results as text for a terminal and HTML for a notebook."""
+
+from collections.abc import Sequence
+from html import escape
+
+import pandas as pd
+
+_MOST_ROWS = 40
+
+
+def printable(text: object) -> str:
+    """Text with control characters spelt out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def _cell(value: object) -> str:
+    if not isinstance(value, float):
+        return printable(value)
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+class Displayed:
+    """A result that prints as lines of text and tables."""
+
+    def blocks(self) -> Sequence[str | pd.DataFrame]:
+        """What to show, in order. The first block is the heading."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n".join(map(as_text, self.blocks()))
+
+    def _repr_html_(self) -> str:
+        heading, *rest = self.blocks()
+        return f"<div><p><strong>{escape(heading)}</strong></p>{''.join(map(_as_html, rest))}</div>"
+
+
+def as_text(block: str | pd.DataFrame) -> str:
+    """A line, or a table with a blank line above it."""
+    if isinstance(block, str):
+        return printable(block)
+    return "\n" + str(block.map(_cell).to_string(index=False, max_rows=_MOST_ROWS))
+
+
+def _as_html(block: str | pd.DataFrame) -> str:
+    if isinstance(block, str):
+        return f"<p>{escape(block)}</p>"
+    return str(block.map(_cell).to_html(index=False, max_rows=_MOST_ROWS, border=0))

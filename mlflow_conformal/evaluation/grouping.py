@@ -1,0 +1,60 @@
+"""The ``groups`` argument: ways to cut the evaluated rows, beside the predictor's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.checks import as_vector
+from mlflow_conformal.core.errors import ConformalError, blaming
+from mlflow_conformal.core.sources import Columns, LocalRows, SparkRows
+from mlflow_conformal.core.table import column_of
+
+_RESERVED = ("all", "category", "class")
+
+
+class Grouping:
+    """Column names, one label a row, a function of the rows, or a dict of these by name."""
+
+    def __init__(self, groups: Any, rows: LocalRows | SparkRows) -> None:
+        self.ways: dict[str, Any] = {}
+        for name, way in _named(groups, rows).items():
+            if not callable(way) and np.ndim(way):
+                if not isinstance(rows, LocalRows):
+                    raise ConformalError("With a Spark DataFrame, groups must name columns.")
+                way = as_vector(way, f"groups {name!r}", len(rows))
+            self.ways[f"{name} (requested)" if name in _RESERVED else str(name)] = way
+
+    def measure(self, data: Any) -> Columns:
+        """Each row's value in each grouping."""
+        values = {}
+        for name, way in self.ways.items():
+            if callable(way):
+                with blaming(f"groups {name!r}"):
+                    values[name] = as_vector(way(data), f"groups {name!r}", data.shape[0])
+            else:
+                values[name] = way if np.ndim(way) else column_of(data, way)
+        return values
+
+    def finish(self, values: Columns) -> dict[str, Categories]:
+        """The groups of all rows."""
+        found = {name: Categories.of(column) for name, column in values.items()}
+        for name, categories in found.items():
+            categories.refuse_identifier(f"groups {name!r}")
+        return found
+
+
+def _named(groups: Any, rows: LocalRows | SparkRows) -> dict[Any, Any]:
+    if groups is None:
+        return {}
+    if isinstance(groups, Mapping | pd.DataFrame):
+        return dict(groups.items())
+    if isinstance(groups, str | int):
+        return {groups: groups}
+    if isinstance(groups, list | tuple):
+        columns = list(getattr(rows.data if isinstance(rows, LocalRows) else rows.frame, "columns", ()))
+        if len(groups) < min(len(rows), 20) or all(name in columns for name in groups):
+            return {name: name for name in groups}
+    return {getattr(groups, "name", None) or "group": groups}

@@ -1,0 +1,208 @@
+"""How a predictor did on each labelled row. Reports, the gate and the monitor start here."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mlflow_conformal.core.arrays import Array, Seed
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.checks import as_level, generator
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.fingerprints import fingerprints, generator_for
+from mlflow_conformal.core.sources import Columns, LocalRows, SparkRows, stack
+from mlflow_conformal.core.table import Table
+from mlflow_conformal.evaluation.grouping import Grouping
+from mlflow_conformal.models.base import Batch
+from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.predictors.classifier import ConformalClassifier
+from mlflow_conformal.predictors.views import ClassView, RegressionView
+
+CATEGORY, CLASS = "category", "class"
+UNSEEN = "(unseen)"
+
+
+def as_levels(confidence: Any) -> list[Fraction]:
+    """One or several confidence levels, without repeats."""
+    several = isinstance(confidence, Iterable) and not isinstance(confidence, str)
+    levels = list(dict.fromkeys(map(as_level, confidence if several else [confidence])))
+    if not levels:
+        raise ConformalError("confidence must have at least one level.")
+    return levels
+
+
+def suffix(level: Fraction) -> str:
+    """A level in percent, as metric keys end: ``90`` or ``97.5``."""
+    return f"{float(level * 100):.10g}"
+
+
+def as_predictor(predictor: Any) -> ConformalPredictor[Any]:
+    """Refuse anything but a conformal predictor."""
+    if not isinstance(predictor, ConformalPredictor):
+        hint = " Load it with load_model." if isinstance(predictor, str) else ""
+        raise ConformalError(f"Expected a conformal predictor, not {type(predictor).__name__}.{hint}")
+    return predictor
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Arrays with one entry a row.
+
+    Every level has ``covered``, ``size``, ``cost`` (interval score or set size), ``unbounded`` and
+    ``lucky`` (covered only for lack of calibration rows). Both tasks have ``p`` (the label's
+    p-value), ``uniform`` (smoothed, so uniform under validity), ``code`` and ``fingerprint``.
+    """
+
+    predictor: ConformalPredictor[Any]
+    levels: Sequence[Fraction]
+    columns: Columns
+    requested: Mapping[str, Categories]
+
+    def __len__(self) -> int:
+        return len(self.columns["p"])
+
+    def at(self, name: str, level: Fraction) -> Array:
+        """A column that depends on the level."""
+        return self.columns[f"{name}_{suffix(level)}"]
+
+    @property
+    def groupings(self) -> dict[str, Categories]:
+        """Mondrian categories, classes and requested groups, by the name of the grouping."""
+        found, names = {}, self.predictor.ledger.names
+        if names is not None and not self.predictor.by_class_:
+            codes = self.columns["code"]
+            found[CATEGORY] = Categories(np.where(codes < 0, len(names), codes), [*names, UNSEEN])
+        if isinstance(self.predictor, ConformalClassifier):
+            found[CLASS] = Categories(self.columns["y"], self.predictor.labels)
+        return found | dict(self.requested)
+
+    @property
+    def promised(self) -> str | None:
+        """The grouping for which the predictor promises coverage, if any."""
+        if self.predictor.ledger.names is None:
+            return None
+        return CLASS if self.predictor.by_class_ else CATEGORY
+
+
+def observe(
+    predictors: Sequence[ConformalPredictor[Any]],
+    rows: LocalRows | SparkRows,
+    levels: Sequence[Fraction],
+    groups: Any = None,
+    smoothing: bool = False,
+    random_state: Seed = 0,
+) -> list[Outcomes]:
+    """Judge predictors on the same rows. A model that several of them wrap runs once."""
+    if len(rows) == 0:
+        raise ConformalError("There are no rows to evaluate.")
+    grouping = Grouping(groups, rows)
+    seed = int(generator(random_state, "evaluation").integers(2**31))
+    judge = partial(_judge, levels=levels, smoothing=smoothing, seed=seed)
+
+    def work(data: Any, labels: Array) -> Columns:
+        read = [predictor.read(LocalRows(data, labels)) for predictor in predictors]
+        batches = _shared_batches(predictors, [table for table, _ in read])
+        columns = {f"groups/{name}": values for name, values in grouping.measure(data).items()}
+        for number, (predictor, (table, y)) in enumerate(zip(predictors, read, strict=True)):
+            found = judge(predictor, table, y, batches[number])
+            columns |= {f"{number}/{name}": values for name, values in found.items()}
+        return columns
+
+    parts: dict[str, Columns] = {"groups": {}}
+    for key, values in rows.map(work).items():
+        owner, _, name = key.partition("/")
+        parts.setdefault(owner, {})[name] = values
+    requested = grouping.finish(parts["groups"])
+    return [Outcomes(one, levels, parts[str(n)], requested) for n, one in enumerate(predictors)]
+
+
+def _shared_batches(
+    predictors: Sequence[ConformalPredictor[Any]], tables: Sequence[Table]
+) -> list[Batch | None]:
+    shared: dict[Any, Batch] = {}
+    batches: list[Batch | None] = []
+    for predictor, table in zip(predictors, tables, strict=True):
+        member = predictor.members.first
+        model = member.model
+        key = model.identity(), repr(model.columns_ or table.schema.names), repr(getattr(predictor, "labels", None))
+        if len(predictor.members) > 1:
+            batches.append(None)
+        elif key in shared:
+            shared[key].summaries += member.summaries()
+            batches.append(shared[key].take(slice(None), table))
+        else:
+            batches.append(shared.setdefault(key, member.batch(table)))
+    return batches
+
+
+def _judge(
+    predictor: ConformalPredictor[Any],
+    table: Table,
+    y: Array,
+    batch: Batch | None,
+    levels: Sequence[Fraction],
+    smoothing: bool,
+    seed: int,
+) -> Columns:
+    prints = fingerprints(table, y)
+    rng = generator_for(prints, seed, "evaluation")
+    views = predictor.views(table) if batch is None else [(slice(None), predictor.view(table, batch))]
+    judge: Callable[..., Columns] = _regression if predictor.task == "regression" else _classes
+    parts = [judge(view, y[run], levels, smoothing, rng) for run, view in views]
+    return stack(parts) | {"fingerprint": prints, "y": y}
+
+
+def _at_level(level: Fraction, rows: int, **columns: Any) -> Columns:
+    return {f"{name}_{suffix(level)}": np.broadcast_to(v, rows) for name, v in columns.items()}
+
+
+def _regression(
+    view: RegressionView, y: Array, levels: Sequence[Fraction], _: bool, rng: np.random.Generator
+) -> Columns:
+    distribution = view.distribution()
+    columns = {
+        "code": np.broadcast_to(view.rows.codes, len(y)),
+        "p": view.p_values(y, None),
+        "uniform": distribution.cdf(y, rng.random(len(y))),
+        "crps": distribution.crps(y),
+        "mse": (y - view.output) ** 2,
+        "mse_calibrated": (y - distribution.mean()) ** 2,
+    }
+    for level in levels:
+        lower, upper = view.interval(level)[0].T
+        miss, unbounded = np.maximum(np.maximum(lower - y, y - upper), 0), view.unbounded(level)
+        size = upper - lower
+        columns |= _at_level(
+            level,
+            len(y),
+            covered=miss == 0,
+            size=size,
+            cost=size + 2 / float(1 - level) * miss,
+            unbounded=unbounded,
+            lucky=unbounded,
+        )
+    return columns
+
+
+def _classes(
+    view: ClassView, y: Array, levels: Sequence[Fraction], smoothing: bool, rng: np.random.Generator
+) -> Columns:
+    own = (np.arange(len(y)), y)
+    smoothed = view.p_values(rng) if smoothing else None
+    uniform = view.own_p_values(y, rng) if smoothed is None else smoothed[own]
+    columns = {
+        "code": y if view.by_class else np.broadcast_to(view.rows.codes, len(y)),
+        "p": uniform if smoothing else view.own_p_values(y, None),
+        "uniform": uniform,
+    }
+    for level in levels:
+        sets = view.sets(level, smoothed)
+        size = np.count_nonzero(sets, axis=1)
+        lucky = np.broadcast_to(view.unbounded_classes(level), sets.shape)[own]
+        columns |= _at_level(
+            level, len(y), covered=sets[own], size=size, cost=size, unbounded=view.unbounded(level), lucky=lucky
+        )
+    return columns

@@ -1,0 +1,82 @@
+"""Any features as a dense matrix, for the learners that this package fits itself."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+from scipy import sparse
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.categories import Categories, positions
+from mlflow_conformal.core.checks import as_floats
+from mlflow_conformal.core.parts import Part
+
+_LEVELS = 16
+_SPARSE_COLUMNS = 2048
+_FAR = 1e6
+
+
+class Encoder(Part, kind="encoder"):
+    """Numbers and dates scaled by their range, gaps at the mean, common text values one-hot.
+
+    Of a sparse matrix it keeps the most used columns.
+    """
+
+    def fit(self, features: Any) -> Self:
+        """Learn ranges and common values."""
+        self.kept_: Array | None = None
+        self.levels_: dict[int, list[str]] = {}
+        if sparse.issparse(features):
+            used = np.bincount(features.tocsr().indices, minlength=features.shape[1])
+            self.kept_ = np.sort(np.argsort(-used, kind="stable")[:_SPARSE_COLUMNS])
+        elif (frame := _as_frame(features)) is not None:
+            for place, (_, column) in enumerate(frame.infer_objects().items()):
+                if not (types.is_numeric_dtype(column) or types.is_datetime64_any_dtype(column)):
+                    found = Categories.of(column.to_numpy(dtype=object))
+                    common = np.argsort(-found.sizes(), kind="stable")[:_LEVELS]
+                    self.levels_[place] = [found.names[code] for code in common]
+        numbers = np.asarray(self._numbers(features), np.float64)
+        known = np.isfinite(numbers)
+        self.center_ = numbers.sum(axis=0, where=known) / np.maximum(known.sum(axis=0), 1)
+        span = numbers.max(0, where=known, initial=-np.inf) - numbers.min(0, where=known, initial=np.inf)
+        self.factor_ = (1 / np.where(span > 0, span, 1)).astype(np.float32)
+        return self
+
+    def transform(self, features: Any) -> Array:
+        """A finite, C-ordered float32 matrix."""
+        numbers = self._numbers(features)
+        matrix = np.empty(numbers.shape, np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.subtract(numbers, self.center_, out=matrix, casting="unsafe")
+            matrix *= self.factor_
+        if not -_FAR <= matrix.min(initial=0) <= matrix.max(initial=0) <= _FAR:
+            matrix = np.clip(np.nan_to_num(matrix), -_FAR, _FAR)
+        return matrix
+
+    def _numbers(self, features: Any) -> Array:
+        if sparse.issparse(features):
+            return np.asarray(features.tocsr()[:, self.kept_].toarray())
+        frame = _as_frame(features)
+        if frame is None:
+            return np.reshape(features, (len(features), int(np.prod(np.shape(features)[1:]))))
+        blocks = []
+        for place, (name, column) in enumerate(frame.items()):
+            if place in self.levels_:
+                levels = self.levels_[place]
+                codes = Categories.of(column.to_numpy(dtype=object)).among(positions(levels))
+                blocks.append(codes[:, None] == np.arange(len(levels)))
+            elif types.is_datetime64_any_dtype(column):
+                start = pd.Timestamp(0, tz=column.dt.tz)
+                blocks.append((column - start).dt.total_seconds().to_numpy())
+            else:
+                blocks.append(as_floats(column, f"Column {name!r}"))
+        return np.column_stack(blocks)
+
+
+def _as_frame(features: Any) -> pd.DataFrame | None:
+    """A frame, unless the features are a numeric array."""
+    if isinstance(features, pd.DataFrame):
+        return features
+    array = np.asarray(features)
+    return None if array.dtype.kind in "fiub" else pd.DataFrame(array)

@@ -1,0 +1,173 @@
+"""Labelled rows to learn from, with predictions by models that never saw them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.checks import generator
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.table import Schema, Table
+from mlflow_conformal.models.base import Batch, Model, Results
+from mlflow_conformal.models.encoding import Encoder
+from mlflow_conformal.models.estimator import EstimatorModel
+from mlflow_conformal.models.votes import Summary
+
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Training:
+    """Rows whose ``batch.output`` is out of sample. For a classifier ``y`` holds class codes."""
+
+    batch: Batch
+    y: Array
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @classmethod
+    def seen_by(cls, model: Model, table: Table, y: Array, seed: int) -> "Training":
+        """Rows that ``model`` may have been fitted on."""
+        return cls(Batch(table, model, run=_HeldOut(model, table, y, seed).run), y, seed)
+
+    def take(self, rows: Array) -> "Training":
+        """Some of the rows."""
+        return Training(self.batch.take(rows), self.y[rows], self.seed)
+
+    def sample(self, most: int) -> "Training":
+        """At most ``most`` rows, drawn at random."""
+        if len(self) <= most:
+            return self
+        return self.take(np.sort(generator(self.seed, "sample").choice(len(self), most, False)))
+
+    def folds(self, n_folds: int = FOLDS) -> list[tuple[Array, Array]]:
+        """Random splits into the rows to learn from and the rows held out."""
+        return _folds(len(self), n_folds, self.seed)
+
+    def errors(self) -> Array:
+        """Absolute residuals, or one minus the true class's probability."""
+        return _errors(self.batch.output, self.y)
+
+
+def _errors(output: Array, y: Array) -> Array:
+    return np.asarray(np.abs(y - output) if output.ndim == 1 else 1 - output[np.arange(len(y)), y])
+
+
+def _folds(rows: int, n_folds: int, seed: int) -> list[tuple[Array, Array]]:
+    fold = generator(seed, "folds").permutation(rows) % n_folds
+    return [(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in range(min(n_folds, rows))]
+
+
+def gather(parts: Sequence[Array], rows: Sequence[Array]) -> Array:
+    """Put values computed fold by fold back in the order of their rows."""
+    return np.concatenate(parts)[np.argsort(np.concatenate(rows))]
+
+
+def in_bag(model: Model, rows: int) -> Array | None:
+    """Which rows each member of a bagged ensemble drew, if every row escaped some member."""
+    final = getattr(model, "final", None)
+    samples = getattr(final, "estimators_samples_", None)
+    if not samples or max(sample.max() for sample in samples) >= rows:
+        return None
+    drawn = np.zeros((len(samples), rows), bool)
+    for member, sample in enumerate(samples):
+        drawn[member, sample] = True
+    return None if drawn.all(axis=0).any() else drawn
+
+
+def fit_forest(features: Array, y: Array, seed: int, **options: Any) -> EstimatorModel:
+    """A random forest of our own on encoded features; a classifier if ``y`` holds codes."""
+    from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+
+    classifies = y.dtype.kind == "i"
+    kind = RandomForestClassifier if classifies else RandomForestRegressor
+    settings = {"max_features": 0.33, "n_jobs": -1, "random_state": seed} | options
+    model = EstimatorModel(kind(**settings).fit(features, y))
+    model.classes_ = np.arange(y.max() + 1) if classifies else None
+    model.bind(features, ())
+    return model
+
+
+def array_batch(features: Array, model: Model) -> Batch:
+    """Encoded features as input to a model of our own."""
+    return Batch(Table(features, Schema.of(features)), model)
+
+
+def unit_of(values: Array) -> float:
+    """A positive number of the values' magnitude, to fit learners free of the target's units."""
+    return float(np.abs(values).mean()) or 1.0
+
+
+def unitless(values: Array, unit: float) -> Array:
+    """Values in ``unit``, coarse enough that rounding in another unit grows the same trees."""
+    return np.asarray(np.round(values / unit * 2**12) / 2**12)
+
+
+class _HeldOut:
+    """Out-of-bag predictions where the model has them, else those of copies fitted on folds."""
+
+    def __init__(self, model: Model, table: Table, y: Array, seed: int) -> None:
+        self.model, self.table, self.y, self.seed = model, table, y, seed
+
+    def run(self, batch: Batch, summaries: Sequence[Summary]) -> Results:
+        if isinstance(self.model, EstimatorModel) and self._in_bag is not None:
+            return self.model.run(batch, summaries, self._in_bag)
+        if self._copies:
+            rows = [held for held, _ in self._copies]
+            return {
+                key: gather([copy.read(key) for _, copy in self._copies], rows)
+                for key in (None, *summaries)
+            }
+        own = self.model.run(batch, summaries)
+        return own | {None: self._unmemorised(batch, own[None])}
+
+    @cached_property
+    def _in_bag(self) -> Array | None:
+        """The bags, if these are the forest's training rows in their order."""
+        drawn = in_bag(self.model, len(self.y))
+        if drawn is None or not isinstance(self.model, EstimatorModel):
+            return None
+        final, classes = self.model.final, self.model.classes_
+        for member, sample in list(zip(final.estimators_, final.estimators_samples_, strict=True))[:3]:
+            # A tree's root holds the mean target of its bag.
+            root = member.tree_.value[0, 0] if hasattr(member, "tree_") else np.nan
+            targets = self.y[sample]
+            if classes is None:
+                expected, unit = targets.mean(keepdims=True), unit_of(targets)
+            else:
+                expected, unit = np.bincount(targets, minlength=len(classes)) / len(sample), 1.0
+            if np.shape(root) != expected.shape or not np.allclose(root, expected, 0, 1e-9 * unit):
+                return None
+        return drawn
+
+    @cached_property
+    def _copies(self) -> list[tuple[Array, Batch]]:
+        """Each fold's rows under a copy fitted on the others; none if the model cannot be."""
+        if not isinstance(self.model, EstimatorModel):
+            return []
+        copies = []
+        try:
+            for fitted_on, held in _folds(len(self.y), FOLDS, self.seed):
+                copy = self.model.refit(self.table.take(fitted_on), self.y[fitted_on])
+                copies.append((held, Batch(self.table.take(held), copy)))
+                copies[-1][1].read(None)
+        except ConformalError:
+            return []
+        return copies
+
+    def _unmemorised(self, batch: Batch, own: Array) -> Array:
+        """The model's output, unless it beats a stand-in's out-of-bag output suspiciously well."""
+        features = Encoder().fit(batch.features).transform(batch.features)
+        center, unit = (self.y.mean(), unit_of(self.y - self.y.mean())) if own.ndim == 1 else (0, 1)
+        targets = unitless(self.y - center, unit) if own.ndim == 1 else self.y
+        stand_in = fit_forest(features, targets, self.seed, min_samples_leaf=3)
+        stand_in.classes_ = None if own.ndim == 1 else np.arange(own.shape[1])
+        drawn = in_bag(stand_in, len(self.y))
+        honest = center + unit * stand_in.run(array_batch(features, stand_in), (), drawn)[None]
+        memorised = _errors(own, self.y).mean() < 0.75 * _errors(honest, self.y).mean()
+        return np.asarray(honest if memorised else own)

@@ -1,0 +1,86 @@
+"""Scores of a numeric target, each with its inverse.
+
+All measure how far the target lies outside a band, in a row's own unit. The band is the
+prediction itself, or for CQR a pair of quantiles.
+"""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.calibration import Level, Side
+from mlflow_conformal.core.checks import refuse_rows
+from mlflow_conformal.core.distribution import signed_error
+
+
+class Location(NamedTuple):
+    """What a regression score reads of each row."""
+
+    center: Array
+    unit: Any
+    low: Array
+    high: Array
+
+
+class End(NamedTuple):
+    """One end of an interval: ``anchor + sign·a·unit``, for the score ``a`` at ``level``."""
+
+    anchor: Array
+    sign: int
+    level: Level
+    side: Side
+
+
+@dataclass(frozen=True)
+class RegressionScore:
+    """A score for intervals.
+
+    Attributes
+    ----------
+    two_sided
+        The score keeps its sign, and each tail gets half of the error rate.
+    relative
+        The unit is the prediction, so intervals grow with it.
+    """
+
+    two_sided: bool = False
+    relative: bool = False
+
+    def locate(self, center: Array, difficulty: Any, band: Array | None) -> Location:
+        """Combine the model's readings."""
+        unit = difficulty
+        if self.relative:
+            remedy = "Use nonconformity='signed', or a model whose predictions are positive."
+            refuse_rows(center <= 0, "The relative score's prediction is not positive", remedy)
+            unit = difficulty * center
+        if band is None:
+            return Location(center, unit, center, center)
+        return Location(center, unit, band[..., 0], band[..., 1])
+
+    def __call__(self, center: Array, unit: Any, low: Array, high: Array, y: Any) -> Array:
+        """The score of target ``y`` at a location."""
+        if self.two_sided:
+            return signed_error(center, unit, y)
+        distance: Array = np.maximum(low - y, y - high) / unit
+        return distance
+
+    def ends(self, location: Location, level: Any) -> tuple[End, End]:
+        """The inverse: where the lower and upper ends at a confidence level lie."""
+        if not self.two_sided:
+            return End(location.low, -1, level, "upper"), End(location.high, 1, level, "upper")
+        tail = (1 - level) / 2
+        return End(location.center, 1, tail, "lower"), End(location.center, 1, 1 - tail, "upper")
+
+    def top_level(self, level: Fraction | Array) -> Any:
+        """The level of the upper threshold that a confidence level needs."""
+        return (1 + level) / 2 if self.two_sided else level
+
+
+REGRESSION_SCORES = {
+    "absolute": RegressionScore(),
+    "signed": RegressionScore(two_sided=True),
+    "relative": RegressionScore(two_sided=True, relative=True),
+}

@@ -1,0 +1,219 @@
+"""Estimates of how hard each row is to predict (Papadopoulos et al. 2002; Boström et al. 2017)."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.pipeline import Pipeline
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.checks import as_amount, as_count
+from mlflow_conformal.core.errors import ConformalError, blaming, suggestion
+from mlflow_conformal.core.limits import PIECE_CELLS
+from mlflow_conformal.core.table import take
+from mlflow_conformal.core.threads import pieces
+from mlflow_conformal.models.base import Batch
+from mlflow_conformal.models.encoding import Encoder
+from mlflow_conformal.models.estimator import EstimatorModel, is_fitted
+from mlflow_conformal.models.training import Training, array_batch, fit_forest, unit_of, unitless
+from mlflow_conformal.models.votes import Summary, spread
+from mlflow_conformal.signals.base import Function, Signal
+from mlflow_conformal.signals.context import Context
+from mlflow_conformal.signals.neighbours import Neighbours
+
+Scale: TypeAlias = bool | Literal["minmax"]
+
+_FLOOR = 1e-3
+_KINDS = ("std", "distance", "residual")
+
+
+class Difficulty(Signal):
+    """A built-in estimate: a raw value, scaled, plus ``beta``, and never below a stored floor.
+
+    ``scale=True`` divides by the mean over the calibration rows, ``"minmax"`` maps their range to
+    [0, 1] as crepes does, and ``False`` leaves the raw units. ``beta`` is in the scaled units; by
+    default it is a tenth of the mean.
+    """
+
+    beta: float | None
+    scale: Scale
+
+    def settle(self, measured: Array) -> None:
+        if self.scale not in (True, False, "minmax"):
+            raise ConformalError(f"scale must be True, False or 'minmax', not {self.scale!r}.")
+        low, high = (measured.min(), measured.max()) if self.scale == "minmax" else (0, np.inf)
+        self.range_ = (float(low), float(high))
+        positive = np.maximum(measured, low) - low
+        self.divisor_ = 1.0
+        if self.scale:
+            self.divisor_ = float(high - low or 1.0) if high < np.inf else unit_of(positive)
+        typical = unit_of(positive) / self.divisor_
+        self.beta_ = typical / 10 if self.beta is None else as_amount(self.beta, "beta")
+        self.floor_ = min(_FLOOR * typical, self.beta_ or np.inf)
+
+    def finish(self, measured: Array) -> Array:
+        low, high = self.range_
+        scaled = (np.minimum(np.maximum(measured, low), high) - low) / self.divisor_
+        return np.asarray(np.maximum(scaled + self.beta_, self.floor_))
+
+
+class VarianceDifficulty(Difficulty, kind="variance_difficulty"):
+    """The standard deviation of an ensemble's members. It needs no training rows.
+
+    Parameters
+    ----------
+    beta, scale
+        See `Difficulty`.
+    """
+
+    reads_model = True
+
+    def __init__(self, beta: float | None = None, scale: Scale = True) -> None:
+        self.beta = beta
+        self.scale = scale
+
+    def summaries(self) -> Sequence[Summary]:
+        return (spread,)
+
+    def measure(self, batch: Batch) -> Array:
+        return batch.read(spread)
+
+
+class KNNDifficulty(Difficulty, kind="knn_difficulty"):
+    """What the nearest training rows say. The saved model holds those rows.
+
+    Parameters
+    ----------
+    k
+        The number of neighbours.
+    kind
+        ``"std"`` for the spread of their labels, ``"distance"`` for their summed distance, or
+        ``"residual"`` for the model's mean error on them.
+    beta, scale
+        See `Difficulty`.
+    max_rows
+        The most training rows to store; more are sampled.
+    """
+
+    learns = reads_features = True
+
+    def __init__(
+        self,
+        k: int = 25,
+        kind: Literal["std", "distance", "residual"] = "std",
+        beta: float | None = None,
+        scale: Scale = True,
+        max_rows: int = 10_000,
+    ) -> None:
+        self.k = k
+        self.kind = kind
+        self.beta = beta
+        self.scale = scale
+        self.max_rows = max_rows
+
+    def learn(self, training: Training) -> None:
+        if self.kind not in _KINDS:
+            raise ConformalError(f"{self.kind!r} is no kind. {suggestion(self.kind, _KINDS)}")
+        sample = training.sample(as_count(self.max_rows, "max_rows"))
+        self.k_ = min(as_count(self.k, "k"), len(sample))
+        self.encoder_ = Encoder().fit(sample.batch.features)
+        self.rows_ = self.encoder_.transform(sample.batch.features)
+        self.labels_ = None
+        if self.kind != "distance":
+            self.labels_ = sample.y if self.kind == "std" else sample.errors()
+        self.prepare()
+
+    def prepare(self) -> None:
+        if hasattr(self, "rows_"):
+            self._neighbours = Neighbours(self.rows_)
+
+    def measure(self, batch: Batch) -> Array:
+        if len(batch) == 0:
+            return np.zeros(0)
+        runs = pieces(len(batch), 16 * PIECE_CELLS // (self.rows_.shape[1] + self.k_**2))
+        return np.concatenate([self._of(take(batch.features, run)) for run in runs])
+
+    def _of(self, features: Any) -> Any:
+        queries = self.encoder_.transform(features)
+        found = self._neighbours.find(queries, self.k_, measure=self.labels_ is None)
+        if self.labels_ is None:
+            return found.sum(axis=1)
+        labels = self.labels_[found]
+        if self.kind == "residual":
+            return labels.mean(axis=1)
+        if labels.dtype.kind == "f":
+            return (labels - labels[:, :1]).std(axis=1)  # Exactly zero for equal labels.
+        # The spread of one-hot classes: the root of the share of pairs that disagree.
+        return np.sqrt((labels[:, :, None] != labels[:, None, :]).mean(axis=(1, 2)))
+
+
+class ModelDifficulty(Difficulty, kind="model_difficulty"):
+    """A second model that predicts the size of the first one's error.
+
+    Parameters
+    ----------
+    estimator
+        An unfitted regressor, by default a random forest. It learns held-out errors from the
+        encoded features and the prediction; a Pipeline gets the input's own columns instead.
+        One that is already fitted is used as it is, on the input's columns.
+    beta, scale
+        See `Difficulty`.
+    """
+
+    reads_model = reads_features = True
+
+    def __init__(self, estimator: Any = None, beta: float | None = None, scale: Scale = True) -> None:
+        self.estimator = estimator
+        self.beta = beta
+        self.scale = scale
+
+    @property
+    def learns(self) -> bool:  # type: ignore[override]
+        """Whether the error model is still to be fitted."""
+        return self.estimator is None or not is_fitted(self.estimator)
+
+    def named_columns(self) -> Sequence[Any] | None:
+        return None if isinstance(self.estimator, Pipeline) or not self.learns else ()
+
+    def learn(self, training: Training) -> None:
+        errors = training.errors()
+        self.unit_ = unit_of(errors)
+        targets = unitless(errors, self.unit_)
+        self.context_ = None if isinstance(self.estimator, Pipeline) else Context().fit(training)
+        X = self.context_.of(training.batch) if self.context_ else training.batch.table.data()
+        if self.estimator is None:
+            self.model_ = fit_forest(X, targets, training.seed, min_samples_leaf=10)
+            return
+        with blaming("Fitting the error model"):
+            self.model_ = EstimatorModel(clone(self.estimator).fit(X, targets))
+        self.model_.bind(X, ())
+
+    def measure(self, batch: Batch) -> Array:
+        if not hasattr(self, "model_"):
+            self.model_, self.context_, self.unit_ = EstimatorModel(self.estimator), None, 1.0
+            self.model_.bind(batch.table.data(), ())
+        if self.context_ is None:
+            return Batch(batch.table, self.model_).output * self.unit_
+        return array_batch(self.context_.of(batch), self.model_).output * self.unit_
+
+    def describe(self) -> str:
+        name = "" if self.estimator is None else type(self.estimator).__name__
+        return f"ModelDifficulty({name})"
+
+
+DIFFICULTIES = {"knn": KNNDifficulty, "variance": VarianceDifficulty, "model": ModelDifficulty}
+
+
+def as_signal(spec: Any, slot: str = "difficulty") -> Signal:
+    """An unfitted numeric signal from a name, a signal, a callable or an object with ``apply``."""
+    if isinstance(spec, Signal):
+        return spec.fresh()
+    if callable(spec) or hasattr(spec, "apply"):
+        return Function(spec)
+    if not isinstance(spec, str) or spec not in DIFFICULTIES:
+        raise ConformalError(
+            f"{slot} cannot be {spec!r}. {suggestion(spec, DIFFICULTIES)} "
+            "For a column of the input, use Column(name)."
+        )
+    return DIFFICULTIES[spec]()

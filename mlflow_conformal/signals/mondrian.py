@@ -1,0 +1,156 @@
+"""Mondrian categorizers: each category gets the guarantee on its own (Vovk et al. 2005)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlflow_conformal.core import limits
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.categories import MISSING, OTHER, Categories
+from mlflow_conformal.core.checks import as_count, as_floats, refuse_rows
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.signals.base import Column, Function, Prediction, Signal
+from mlflow_conformal.signals.difficulty import as_signal
+
+
+class Categorizer(Signal):
+    """Turns the values of another signal into categories."""
+
+    source_: Signal
+
+    def attach(self, difficulty: Signal | None) -> None:
+        """Create the source. It may be the predictor's own difficulty."""
+
+    def source(self) -> Signal:
+        return self.source_
+
+    def finish(self, measured: Array) -> Categories:
+        raise NotImplementedError
+
+
+class Groups(Categorizer, kind="groups"):
+    """One category for each value of a column, or of a function's result.
+
+    Parameters
+    ----------
+    column
+        A column's name (or position, in an array), or a callable.
+    min_size
+        Pool values with fewer calibration rows, and unseen ones, into the category ``(other)``.
+    """
+
+    def __init__(self, column: Any, min_size: int | None = None) -> None:
+        self.column = column
+        self.min_size = min_size
+
+    def attach(self, difficulty: Signal | None) -> None:
+        named = isinstance(self.column, str | int | np.integer)
+        self.source_ = Column(self.column) if named else as_signal(self.column, "Groups' column")
+
+    def settle(self, measured: Array) -> None:
+        found = Categories.of(measured)
+        self.kept_: list[str] | None = None
+        if self.min_size is not None:
+            large = found.sizes() >= as_count(self.min_size, "min_size")
+            self.kept_ = [name for name, keep in zip(found.names, large, strict=True) if keep]
+        self.prepare()
+        pooled = self.finish(measured) if self.kept_ else found
+        pooled.refuse_identifier(self.describe())
+
+    def prepare(self) -> None:
+        self._kept = frozenset(getattr(self, "kept_", None) or ())
+
+    def finish(self, measured: Array) -> Categories:
+        found = Categories.of(measured)
+        if self.kept_ is None:
+            return found
+        names = [name if name in self._kept else OTHER for name in found.names]
+        return Categories(found.codes, names).merged()
+
+    def describe(self) -> str:
+        column = self.source_.describe() if isinstance(self.source_, Function) else repr(self.column)
+        return f"Groups({column}{f', min_size={self.min_size}' if self.min_size else ''})"
+
+
+class Bins(Categorizer, kind="bins"):
+    """Equally full bins of a number (Boström and Johansson 2020). Equal values share a bin.
+
+    Parameters
+    ----------
+    of
+        ``"prediction"``, ``"difficulty"`` for the predictor's own, or anything that
+        ``difficulty`` takes.
+    n_bins
+        The number of bins. Ties can leave fewer.
+    """
+
+    def __init__(self, of: Any = "prediction", n_bins: int = 5) -> None:
+        self.of = of
+        self.n_bins = n_bins
+
+    def attach(self, difficulty: Signal | None) -> None:
+        n_bins = as_count(self.n_bins, "n_bins")
+        limits.refuse_above(n_bins, limits.CATEGORIES, "bins", "Five to twenty are usual.")
+        if self.of == "difficulty":
+            if difficulty is None:
+                raise ConformalError(
+                    "Bins('difficulty') needs a difficulty. Name one instead, as in Bins('knn', 5)."
+                )
+            self.source_ = difficulty
+        else:
+            self.source_ = Prediction() if self.of == "prediction" else as_signal(self.of, "Bins' of")
+
+    def _numbers(self, measured: Array) -> Array:
+        name = f"The value that {self.describe()} bins"
+        values = as_floats(measured, name)
+        refuse_rows(np.isinf(values), f"{name} is infinite", "Correct those rows.")
+        return values
+
+    def settle(self, measured: Array) -> None:
+        values = self._numbers(measured)
+        ordered = np.sort(values[~np.isnan(values)])
+        cuts = np.arange(1, self.n_bins) * len(ordered) // self.n_bins
+        # A cut inside a run of equal values moves to its end; or to its start, for the last run.
+        cuts = np.searchsorted(ordered, ordered[cuts[cuts > 0] - 1], "right")
+        cuts = np.unique(np.minimum(cuts, np.searchsorted(ordered, ordered[-1:]).sum()))
+        cuts = cuts[cuts > 0]
+        # Midway between values, so that rounding in the model cannot move a row to another bin.
+        self.edges_ = np.minimum(
+            ordered[cuts - 1] / 2 + ordered[cuts] / 2, np.nextafter(ordered[cuts], -np.inf)
+        )
+        self.prepare()
+
+    def prepare(self) -> None:
+        bins = range(len(getattr(self, "edges_", ())) + 1)
+        self._names = [*(f"bin {number + 1}" for number in bins), MISSING]
+
+    def finish(self, measured: Array) -> Categories:
+        values = self._numbers(measured)
+        codes = np.searchsorted(self.edges_, values)
+        codes[np.isnan(values)] = len(self.edges_) + 1
+        return Categories(codes, self._names)
+
+    def describe(self) -> str:
+        return f"Bins({self.source_.describe()}, {self.n_bins})"
+
+
+class ByClass(Signal, kind="by_class"):
+    """One category for each class, so that every class is covered at the level asked for."""
+
+
+def as_categorizer(spec: Any, difficulty: Signal | None) -> Categorizer:
+    """The unfitted categorizer that a ``mondrian`` argument means."""
+    if isinstance(spec, Categorizer):
+        categorizer = spec.fresh()
+    elif isinstance(spec, Column):
+        categorizer = Groups(spec.name)
+    elif not isinstance(spec, Signal | type) and (callable(spec) or hasattr(spec, "apply")):
+        categorizer = Groups(spec)
+    else:
+        raise ConformalError(
+            f"mondrian cannot be {spec!r}. Use Groups(column), Bins(of, n_bins), a callable that "
+            "gives categories, or for a classifier ByClass()."
+        )
+    categorizer.attach(difficulty)
+    return categorizer

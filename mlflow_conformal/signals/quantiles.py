@@ -1,0 +1,166 @@
+"""Bands of quantiles for conformalized quantile regression (Romano, Patterson and Candès 2019)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.limits import PIECE_CELLS
+from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.threads import pieces
+from mlflow_conformal.models.base import Batch, Model
+from mlflow_conformal.models.training import Training, array_batch, fit_forest, unit_of, unitless
+from mlflow_conformal.models.votes import Summary, VoteQuantiles, Votes, leaf_numbers
+from mlflow_conformal.signals.base import Signal
+from mlflow_conformal.signals.context import Context
+
+_WHOLE = 2**30
+
+
+class Band(Signal):
+    """A low and a high quantile of the target for each row, ``coverage`` apart."""
+
+    reads_model = True
+    coverage: float
+
+    @property
+    def levels(self) -> tuple[float, float]:
+        """The levels of the two quantiles."""
+        tail = (1 - as_level(self.coverage, "coverage")) / 2
+        return float(tail), float(1 - tail)
+
+    def finish(self, measured: Array) -> Array:
+        return np.stack([measured.min(axis=1), measured.max(axis=1)], axis=1)  # They may cross.
+
+
+class CQR(Band, kind="cqr"):
+    """The user's own models of a low and a high quantile.
+
+    Parameters
+    ----------
+    lower, upper
+        Anything that serves as a predictor's model. With ``cv`` they are fitted on each fold.
+    """
+
+    def __init__(self, lower: Any, upper: Any) -> None:
+        self.lower = lower
+        self.upper = upper
+
+    models_: list[Model]
+
+    def named_columns(self) -> Sequence[Any] | None:
+        wanted = [model.columns_ for model in self.models_]
+        return None if None in wanted else [name for names in wanted for name in names or ()]
+
+    def measure(self, batch: Batch) -> Array:
+        return np.stack([Batch(batch.table, model).output for model in self.models_], axis=1)
+
+    def describe(self) -> str:
+        return f"CQR({', '.join(model.describe() for model in self.models_)})"
+
+
+class TreeQuantiles(Band, kind="tree_quantiles"):
+    """Quantiles of the predictions of an ensemble's members. It needs no training rows."""
+
+    def __init__(self, coverage: float = 0.9) -> None:
+        self.coverage = coverage
+
+    def summaries(self) -> Sequence[Summary]:
+        return (VoteQuantiles(self.levels),)
+
+    def measure(self, batch: Batch) -> Array:
+        return batch.read(self.summaries()[0])
+
+
+class LeafTable(Part, kind="leaf_table"):
+    """The training labels in each leaf of a forest (Meinshausen 2006)."""
+
+    def fit(self, leaves: Array, labels: Array, n_leaves: int) -> "LeafTable":
+        """Record the ``(rows, trees)`` leaves of labelled rows."""
+        order = np.argsort(labels, kind="stable")
+        self.labels_ = labels[order]
+        by_leaf = _indicator(leaves[order], n_leaves).T.tocsr()
+        self.starts_, self.members_ = by_leaf.indptr, by_leaf.indices
+        self.prepare()
+        return self
+
+    def prepare(self) -> None:
+        sizes = np.diff(self.starts_)
+        # Whole-number weights add up to the same sum in any batch.
+        weights = np.repeat(_WHOLE // np.maximum(sizes, 1).astype(np.int64), sizes)
+        shape = (len(sizes), len(self.labels_))
+        self._weights = sparse.csr_array((weights, self.members_, self.starts_), shape)
+
+    def quantiles(self, leaves: Array, levels: Sequence[float]) -> Array:
+        """Quantiles of the labels that share a row's leaves, each tree having equal weight."""
+
+        def work(rows: slice) -> Array:
+            mixed = _indicator(leaves[rows], self._weights.shape[0]) @ self._weights
+            mixed = mixed.tocsc().tocsr()  # Orders each row by label, in linear time.
+            sums = np.concatenate([[0], np.cumsum(mixed.data)])
+            before, total = sums[mixed.indptr[:-1], None], np.diff(sums[mixed.indptr])[:, None]
+            wanted = before + np.ceil(total * (np.array(levels) - 1e-7)).astype(np.int64)
+            places = np.append(mixed.indices, 0)[np.searchsorted(sums, wanted) - 1]
+            # A row whose leaves hold no labels gets the quantiles of them all.
+            overall = (np.array(levels) * len(self.labels_)).astype(int)
+            return np.asarray(self.labels_[np.where(total > 0, places, overall)])
+
+        size = 4 * PIECE_CELLS // min(len(self.labels_), 100 * leaves.shape[1])
+        return np.concatenate([work(rows) for rows in pieces(len(leaves), size)])
+
+
+def _indicator(leaves: Array, n_leaves: int) -> Any:
+    rows, trees = leaves.shape
+    cells = (np.ones(leaves.size, np.int64), leaves.ravel(), np.arange(rows + 1) * trees)
+    return sparse.csr_array(cells, (rows, n_leaves))
+
+
+class LeafQuantiles(Band, kind="leaf_quantiles"):
+    """Quantiles of the training labels in the model's own leaves: a quantile regression forest.
+
+    The saved model holds those labels.
+    """
+
+    learns = True
+
+    def __init__(self, coverage: float = 0.9) -> None:
+        self.coverage = coverage
+
+    def summaries(self) -> Sequence[Summary]:
+        return (self._of_votes,)
+
+    def _of_votes(self, votes: Votes) -> Array:
+        return self.table_.quantiles(leaf_numbers(votes), self.levels)
+
+    def learn(self, training: Training) -> None:
+        model = training.batch.model
+        forest = getattr(model, "forest", None)
+        if forest is None:
+            raise ConformalError(
+                f"Quantiles of leaves need a scikit-learn random forest, not {model.describe()}. "
+                "Use nonconformity='cqr_residuals', which works with any model."
+            )
+        leaves = Batch(training.batch.table, model).read(leaf_numbers)
+        self.table_ = LeafTable().fit(leaves, training.y, len(forest.values))
+
+    def measure(self, batch: Batch) -> Array:
+        return batch.read(self._of_votes)
+
+
+class ResidualQuantiles(Band, kind="residual_quantiles"):
+    """The prediction plus learnt quantiles of its held-out residuals. It suits any model."""
+
+    learns = reads_features = True
+
+    def __init__(self, coverage: float = 0.9) -> None:
+        self.coverage = coverage
+
+    def learn(self, training: Training) -> None:
+        raise NotImplementedError
+
+
+BANDS = {"cqr": TreeQuantiles, "cqr_leaves": LeafQuantiles, "cqr_residuals": ResidualQuantiles}

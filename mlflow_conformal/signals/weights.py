@@ -1,0 +1,76 @@
+"""Weights that correct for a shift in the features (Tibshirani et al. 2019)."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.checks import generator
+from mlflow_conformal.core.errors import ConformalError, blaming
+from mlflow_conformal.models.base import Batch
+from mlflow_conformal.models.encoding import Encoder
+from mlflow_conformal.models.estimator import EstimatorModel
+from mlflow_conformal.models.training import Training, array_batch
+from mlflow_conformal.signals.base import Signal
+
+_MOST_ROWS = 20_000
+_MOST_ODDS = 1e6
+
+
+class DensityRatio(Signal, kind="density_ratio"):
+    """How much likelier a row is in the target population than among the calibration rows.
+
+    A classifier learns to tell the two apart, from features alone. The weights are estimates, so
+    the guarantee is approximate. The saved model keeps the classifier, not the target rows.
+
+    Parameters
+    ----------
+    target
+        Unlabelled rows from where the model will be used.
+    estimator
+        An unfitted classifier with ``predict_proba``; by default logistic regression.
+    """
+
+    learns = reads_features = True
+
+    def __init__(self, target: Any, estimator: Any = None) -> None:
+        self.target = target
+        self.estimator = estimator
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"target": None}
+
+    def learn(self, training: Training) -> None:
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+
+        if self.target is None:
+            raise ConformalError("A saved DensityRatio has no target rows. Give it new ones.")
+        source = training.batch
+        target = Batch(source.table.schema.read(self.target), source.model)
+        if len(target) < 2:
+            raise ConformalError("DensityRatio needs at least two target rows, and better 100.")
+        rng = generator(training.seed, "density ratio")
+        samples = [one.take(rng.permutation(len(one))[:_MOST_ROWS]) for one in (source, target)]
+        self.encoder_ = Encoder().fit(samples[0].features)
+        X = np.vstack([self.encoder_.transform(sample.features) for sample in samples])
+        y = np.repeat([0, 1], [len(sample) for sample in samples])
+        default = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+        with blaming("Fitting the density ratio"):
+            fitted = clone(default if self.estimator is None else self.estimator).fit(X.astype(float), y)
+        self.model_ = EstimatorModel(fitted)
+        self.model_.classes_ = np.arange(2)
+        self.model_.bind(X, ())
+        self.target = None
+
+    def measure(self, batch: Batch) -> Array:
+        if len(batch) == 0:
+            return np.zeros(0)
+        X = self.encoder_.transform(batch.features).astype(float)
+        p = np.maximum(array_batch(X, self.model_).output, 1 / _MOST_ODDS)
+        return np.asarray(p[:, 1] / p[:, 0])
+
+    def describe(self) -> str:
+        return "DensityRatio"
