@@ -14,7 +14,7 @@ from .evaluation.report import evaluate as evaluate
 from .flavor.loading import load_model as load_model
 from .flavor.saving import save_model as save_model
 from .lifecycle.comparison import compare as compare
-from .lifecycle.history import history as history
+from .lifecycle.moves import history as history
 from .lifecycle.monitor import Check as Check
 from .lifecycle.monitor import check as check
 from .lifecycle.recalibration import recalibrate as recalibrate

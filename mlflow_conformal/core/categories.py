@@ -1,5 +1,6 @@
 """One spelling for each category or label, however it travelled."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -50,6 +51,15 @@ class Categories:
         """Join categories that have the same name."""
         index = positions(list(dict.fromkeys(self.names)))
         return self if len(index) == len(self.names) else type(self)(self.among(index), list(index))
+
+    def in_order(self) -> Self:
+        """The same categories with names in reading order: ``bin 2`` before ``bin 10``."""
+
+        def key(name: str) -> tuple[bool, list[str]]:
+            return name in (MISSING, OTHER), [run.zfill(20) if run.isdigit() else run for run in re.split(r"(\d+)", name)]
+
+        names = sorted(self.names, key=key)
+        return type(self)(self.among(positions(names)), names)
 
     def among(self, index: Mapping[str, int]) -> Array:
         """Each row's code in another list of names; -1 where it is not listed."""

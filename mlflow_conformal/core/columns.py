@@ -11,13 +11,13 @@ from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import Categories, positions, spell
 from mlflow_conformal.core.checks import as_floats, refuse_rows
 from mlflow_conformal.core.errors import ConformalError, count, listing
-from mlflow_conformal.core.limits import CATEGORIES
 from mlflow_conformal.core.parts import Part
 
 # Text that pandas' CSV reader, and so MLflow's server, takes for a missing value.
 GAP_WORDS = frozenset(
     {"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan", "None"}
 )
+_MOST_FRAGILE = 10_000
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 _OBJECT_KINDS = {"string": "text", "empty": "text", "boolean": "boolean", "date": "date"}
 
@@ -37,7 +37,7 @@ class ColumnType(Part, kind="column_type"):
     levels, ordered
         Those of a categorical dtype.
     fragile
-        Text seen at calibration that a CSV reader would change, such as ``007`` or ``NA``.
+        Text seen at calibration that a file reader would change, such as ``007`` or ``NA``.
     gap
         How calibration rows marked a missing value: ``none``, ``nan``, or empty if none did.
     """
@@ -220,4 +220,6 @@ def _fragile(values: Iterable[Any]) -> list[str]:
     texts = {value for value in values if isinstance(value, str)}
     changed = {text for text in texts if _as_parsed(text) != text}
     rivals = texts & {_as_parsed(text) for text in changed}
-    return sorted(texts & GAP_WORDS) + sorted(changed | rivals)[:CATEGORIES]
+    padded = {text for text in texts if text != text.strip() and len(text) < 40}
+    rivals |= texts & {text.strip() for text in padded}
+    return sorted(texts & GAP_WORDS) + sorted((changed | rivals | padded) - GAP_WORDS)[:_MOST_FRAGILE]

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.core.calibration import rows_needed
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import count
-from mlflow_conformal.evaluation.display import Displayed
+from mlflow_conformal.evaluation.display import Displayed, printable
 from mlflow_conformal.evaluation.outcomes import as_predictor, suffix
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.signals.difficulty import KNNDifficulty
@@ -50,12 +49,22 @@ class Description(Displayed):
         return settings(self.predictor)
 
     @property
+    def summary(self) -> str:
+        """The method in one line."""
+        skipped = ("task", "guarantee", "calibration_rows", "calibration_id")
+        return printable("; ".join(f"{k}: {v}" for k, v in self.settings.items() if k not in skipped))
+
+    @property
+    def rows_needed(self) -> int:
+        """The calibration rows that each category needs at this confidence."""
+        return self.predictor.rows_needed(self.confidence)
+
+    @property
     def categories(self) -> pd.DataFrame:
         """Each category's rows, its highest finite confidence, and the rows that it lacks."""
         ledger = self.predictor.ledger
         sizes, tails = ledger.sizes[:-1], 2 if self.predictor.two_sided else 1
         effective = ledger.effective_sizes()[:-1]
-        needed = rows_needed(1 - (1 - self.confidence) / tails)
         table = pd.DataFrame({"category": ledger.names or ["all"], "rows": sizes})
         edges = getattr(self.predictor.signals.get("mondrian"), "edges_", None)
         if edges is not None:
@@ -63,7 +72,7 @@ class Description(Displayed):
         if "weight" in ledger.rows:
             table["effective_rows"] = effective
         table["highest_confidence"] = np.maximum(1 - tails / (effective + 1), 0)
-        table[f"rows_lacking_for_{suffix(self.confidence)}"] = np.maximum(needed - effective, 0).round().astype(int)
+        table[f"rows_lacking_for_{suffix(self.confidence)}"] = np.maximum(self.rows_needed - effective, 0).round().astype(int)
         listed = (sizes > 0) | self.predictor.by_class_
         return table[listed].reset_index(drop=True)
 

@@ -43,7 +43,7 @@ class Grouping:
         found = {name: Categories.of(column) for name, column in values.items()}
         for name, categories in found.items():
             categories.refuse_identifier(f"groups {name!r}")
-        return found
+        return {name: categories.in_order() for name, categories in found.items()}
 
 
 def _named(groups: Any, rows: LocalRows | SparkRows) -> dict[Any, Any]:

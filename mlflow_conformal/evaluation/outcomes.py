@@ -53,7 +53,8 @@ class Outcomes:
 
     Every level has ``covered``, ``size``, ``cost`` (interval score or set size), ``unbounded`` and
     ``lucky`` (covered only for lack of calibration rows). Both tasks have ``p`` (the label's
-    p-value), ``uniform`` (smoothed, so uniform under validity), ``code`` and ``fingerprint``.
+    p-value), ``uniform`` (smoothed, so uniform under validity), ``code`` and ``fingerprint``;
+    and ``score``, unless each calibration row has its own model.
     """
 
     predictor: ConformalPredictor[Any]
@@ -116,7 +117,8 @@ def observe(
         owner, _, name = key.partition("/")
         parts.setdefault(owner, {})[name] = values
     requested = grouping.finish(parts["groups"])
-    return [Outcomes(one, levels, parts[str(n)], requested) for n, one in enumerate(predictors)]
+    # A copy, so that calibrating the predictor again does not change what was measured.
+    return [Outcomes(one.replace(), levels, parts[str(n)], requested) for n, one in enumerate(predictors)]
 
 
 def _shared_batches(
@@ -151,7 +153,11 @@ def _judge(
     rng = generator_for(prints, seed, "evaluation")
     views = predictor.views(table) if batch is None else [(slice(None), predictor.view(table, batch))]
     judge: Callable[..., Columns] = _regression if predictor.task == "regression" else _classes
-    parts = [judge(view, y[run], levels, smoothing, rng) for run, view in views]
+    parts = []
+    for run, view in views:
+        parts.append(judge(view, y[run], levels, smoothing, rng))
+        if "judges" not in predictor.ledger.rows:
+            parts[-1]["score"] = view.own_scores(y[run])
     return stack(parts) | {"fingerprint": prints, "y": y}
 
 

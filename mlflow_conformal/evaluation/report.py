@@ -46,6 +46,7 @@ class Report(Displayed):
     def __init__(self, outcomes: Outcomes, examples: Any = None) -> None:
         self.outcomes = outcomes
         self.predictor = outcomes.predictor
+        self.calibration_id = self.predictor.calibration_id
         self.examples = examples
         self.metrics: dict[str, float] = metrics.overall(outcomes)
 
@@ -72,6 +73,12 @@ class Report(Displayed):
         covered = self.outcomes.at("covered", self.outcomes.levels[0])
         return diagnostics.worst_slab_coverage(X, covered, **options)
 
+    @property
+    def plot_kinds(self) -> list[str]:
+        """What ``plot`` can draw."""
+        regression = self.predictor.task == "regression" and self.examples is not None
+        return ["coverage", "groups", "p_values", "sizes", *["distributions"] * regression]
+
     def plot(self, kind: str = "coverage", ax: "Axes | None" = None) -> "Axes":
         """Draw ``coverage``, ``groups``, ``p_values``, ``sizes`` or ``distributions``."""
         from mlflow_conformal.evaluation import plots
@@ -86,17 +93,20 @@ class Report(Displayed):
             | {f"{end[1:]}%": [self.metrics.get(name + end, np.nan) for name in names] for end in ends}
         )
         rest = {key: value for key, value in self.metrics.items() if not key.endswith(tuple(ends))}
-        blocks = [
+        return [
             f"{type(self.predictor).__name__} on {count(len(self))}",
             f"Guarantee: {self.predictor.guarantee.statement}",
             by_level,
             pd.DataFrame([rest]),
+            *self.group_blocks(),
         ]
-        if self.outcomes.groupings:
-            size = "mean_width" if self.predictor.task == "regression" else "mean_set_size"
-            shown = ["grouping", "group", "rows", "coverage" + ends[0], size + ends[0]]
-            blocks.append(self.groups[shown].iloc[1:])
-        return blocks
+
+    def group_blocks(self) -> list[pd.DataFrame]:
+        """The main columns of ``groups`` at the first level, if there are groups."""
+        end = suffix(self.outcomes.levels[0])
+        size = "mean_width" if self.predictor.task == "regression" else "mean_set_size"
+        shown = ["grouping", "group", "rows", f"coverage_{end}", f"{size}_{end}"]
+        return [self.groups[shown].iloc[1:]] if self.outcomes.groupings else []
 
 
 def warn_of_reuse(outcomes: Outcomes) -> None:

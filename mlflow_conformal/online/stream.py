@@ -177,7 +177,7 @@ class Stream:
         self, view: RegressionView, y: Array, ledger: Ledger, quantiles: list[Fraction]
     ) -> StreamResult:
         score, location, codes = view.score, view.location, ledger.rows["code"]
-        name = "signed" if score.two_sided else "distance"
+        name = score.table
         window, signed = self._windows[name], self._windows["signed"]
         own, code_of = ledger.scores[name].tolist(), codes.tolist()
         fixed = score.ends(location, self.confidence)

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 from sklearn.exceptions import NotFittedError
 
 from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.calibration import rows_needed
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_count, generator
 from mlflow_conformal.core.errors import ConformalError, UnboundedWarning, count
@@ -62,6 +64,7 @@ class ConformalPredictor(Part, Generic[V]):
     guarantee_: str
     seed_: int
     by_class_ = False
+    candidates_: list[dict[str, Any]] | None = None
 
     # Each task supplies these.
 
@@ -85,7 +88,7 @@ class ConformalPredictor(Part, Generic[V]):
         raise NotImplementedError
 
     def _categories(self, observed: dict[str, Any]) -> Categories | None:
-        return observed.get("mondrian")
+        return observed["mondrian"].in_order() if "mondrian" in observed else None
 
     def _view(self, view: View, readings: dict[str, Any]) -> V:
         raise NotImplementedError
@@ -98,6 +101,11 @@ class ConformalPredictor(Part, Generic[V]):
     def two_sided(self) -> bool:
         """Whether both extremes of the score are strange."""
         return False
+
+    @property
+    def main_score(self) -> str:
+        """The ledger's name for the score behind unsmoothed sets or intervals."""
+        return "plain"
 
     # Calibration.
 
@@ -122,6 +130,7 @@ class ConformalPredictor(Part, Generic[V]):
 
     def adopt(self, draft: Self) -> Self:
         """Take over a finished draft, so that a failed calibration changes nothing."""
+        self.candidates_ = None
         vars(self).update(vars(draft))
         return self
 
@@ -190,8 +199,7 @@ class ConformalPredictor(Part, Generic[V]):
         refuse_reuse(spent, observed["fingerprint"], "calibration", "training", remedy)
         member.settle(observed)
         self.ledger_ = self.record(member.finish(observed), spent)
-        estimated = isinstance(member.signals.get("weights"), DensityRatio)
-        self.guarantee_ = (Guarantee.APPROXIMATE if estimated else Guarantee.FINITE_SAMPLE).value
+        self.guarantee_ = self._promise()
         return self
 
     def observe(self, rows: LocalRows | SparkRows) -> Columns:
@@ -222,31 +230,32 @@ class ConformalPredictor(Part, Generic[V]):
                 rows[name] = finished[key]
         return Ledger(scores, rows, None if categories is None else list(categories.names), spent)
 
-    def score_rows(self, X: Any, y: Any) -> Ledger:
-        """A ledger of new labelled rows, under the signals as they are."""
-        rows = labelled(X, y)
+    def recalibrated(self, X: Any, y: Any, window: int | None = None) -> Self:
+        """A copy with scores from new rows. No model or learnt signal is fitted again.
+
+        The new scores replace the old, and bins and pooled groups are drawn anew. With ``window``
+        they are added instead, and the latest ``window`` rows are kept.
+        """
+        old, rows, members = self.ledger, labelled(X, y), self.members
         if len(rows) == 0:
             raise ConformalError("There are no new rows.")
-        return self.record(self.members_.finish(self.observe(rows)), self.ledger.spent)
-
-    def recalibrated(self, X: Any, y: Any, window: int | None = None) -> Self:
-        """A copy with scores from new rows. Neither the model nor its signals are fitted again.
-
-        The new scores replace the old. With ``window`` they are added instead, and the latest
-        ``window`` rows are kept.
-        """
-        old, new = self.ledger, self.score_rows(X, y)
-        prints = new.rows["fingerprint"]
+        observed = self.observe(rows)
+        prints = observed["fingerprint"]
         refuse_reuse(old.spent, prints, "new", "training", "Use rows that the model has not seen.")
-        guarantee = Guarantee.FINITE_SAMPLE
-        if window is not None:
+        if window is None:
+            members = members.recategorized(observed)
+        else:
             self.require_one_table("A window of scores")
             refuse_reuse(old.rows["fingerprint"], prints, "new", "calibration", "Leave them out.")
+        new = self.record(members.finish(observed), old.spent)
+        if window is not None:
             new = old.extended([new], as_count(window, "window"))
         mixed = self.cv is not None and len(new) > len(prints)
-        if mixed or isinstance(self.signals.get("weights"), DensityRatio):
-            guarantee = Guarantee.APPROXIMATE
-        return self.replace(ledger_=new, guarantee_=guarantee.value)
+        return self.replace(members_=members, ledger_=new, guarantee_=self._promise(mixed))
+
+    def _promise(self, approximate: bool = False) -> str:
+        estimated = approximate or isinstance(self.signals.get("weights"), DensityRatio)
+        return (Guarantee.APPROXIMATE if estimated else Guarantee.FINITE_SAMPLE).value
 
     def require_one_table(self, what: str) -> None:
         """Refuse ``what`` if each calibration row has its own model."""
@@ -314,9 +323,18 @@ class ConformalPredictor(Part, Generic[V]):
         return self.ledger.id
 
     @property
+    def candidates(self) -> pd.DataFrame | None:
+        """What ``auto_calibrate`` tried, best first; None if the method was chosen by hand."""
+        return pd.DataFrame(self.candidates_) if self.candidates_ else None
+
+    @property
     def effective_sample_size(self) -> float:
         """The number of unweighted rows that the calibration rows are worth."""
         return float(self.ledger.effective_sizes().sum())
+
+    def rows_needed(self, confidence: Fraction) -> int:
+        """The calibration rows that a category needs for bounded answers at ``confidence``."""
+        return rows_needed((1 + confidence) / 2 if self.two_sided else confidence)
 
     def outputs(self, X: Any) -> Array:
         """The model's own predictions or probabilities."""
@@ -346,7 +364,7 @@ class ConformalPredictor(Part, Generic[V]):
             where = "" if self.ledger.names is None else " in each category"
             warnings.warn(
                 f"Some answers are unbounded: {float(confidence) * 100:g}% confidence needs at least "
-                f"{count(view.rows_needed(confidence), 'calibration row')}{where}"
+                f"{count(self.rows_needed(confidence), 'calibration row')}{where}"
                 f"{', and more with uneven weights' if 'weight' in self.ledger.rows else ''}.",
                 UnboundedWarning,
                 stacklevel=3,

@@ -154,7 +154,9 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassView], kind="
         return {name: observed[name] for name in ("plain", "randomised") if name in observed}
 
     def _categories(self, observed: dict[str, Any]) -> Categories | None:
-        return Categories(observed["y"], self.labels) if self.by_class_ else observed.get("mondrian")
+        if self.by_class_:
+            return Categories(observed["y"], self.labels)
+        return super()._categories(observed)
 
     def _view(self, view: View, readings: dict[str, Any]) -> ClassView:
         return ClassView(

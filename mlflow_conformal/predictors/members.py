@@ -18,12 +18,14 @@ from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.pyfunc import mlflow_model
 from mlflow_conformal.models.simple import ColumnModel, FunctionModel
 from mlflow_conformal.models.training import Training, gather
-from mlflow_conformal.models.votes import Summary
+from mlflow_conformal.models.votes import Summary, Votes
 from mlflow_conformal.signals.base import Column, Signal
 
 
 def as_model(spec: Any) -> Model:
     """The adapter that a ``model`` argument means."""
+    if isinstance(spec, Model):
+        return spec.fresh()
     if isinstance(spec, Column):
         return ColumnModel(list(spec.named_columns()))
     if isinstance(spec, str) or hasattr(spec, "__fspath__"):
@@ -44,6 +46,10 @@ class Member(Part, kind="member"):
     def __init__(self, model: Model, signals: dict[str, Signal]) -> None:
         self.model = model
         self.signals = signals
+
+    def prepare(self) -> None:
+        if self.summaries():
+            Votes.none().average()  # Compiles the kernels.
 
     def sources(self) -> list[Signal]:
         """The distinct signals that learn and measure."""
@@ -159,6 +165,15 @@ class Members(Part, kind="members"):
             part | ({"mondrian": part["mondrian"].labels()} if "mondrian" in part else {})
             for part in parts
         )
+
+    def recategorized(self, measured: Columns) -> "Members":
+        """The same members, with a single member's categorizer settled on other rows."""
+        first = self.first
+        if len(self) > 1 or "mondrian" not in first.signals:
+            return self
+        categorizer = first.signals["mondrian"].replace()
+        categorizer.settle(measured["mondrian"])
+        return Members([Member(first.model, first.signals | {"mondrian": categorizer})])
 
     def finish(self, measured: Columns) -> dict[str, Any]:
         """The second half of ``measure``."""

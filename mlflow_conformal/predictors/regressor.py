@@ -138,6 +138,10 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionView], kin
     def two_sided(self) -> bool:
         return self._score.two_sided
 
+    @property
+    def main_score(self) -> str:
+        return self._score.table
+
     def _locate(self, readings: dict[str, Any]) -> Location:
         return self._score.locate(readings["output"], readings.get("difficulty", 1.0), readings.get("band"))
 

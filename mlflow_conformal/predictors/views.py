@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.calibration import Ranking, Rows, rows_needed
+from mlflow_conformal.core.calibration import Ranking, Rows
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.distribution import Distribution, clip
 from mlflow_conformal.core.integrals import Bounds
@@ -37,10 +37,6 @@ class View:
         """Which rows have too few calibration rows for ``confidence``; may be one for all."""
         raise NotImplementedError
 
-    def rows_needed(self, confidence: Fraction) -> int:
-        """The calibration rows that a category needs at ``confidence``."""
-        return rows_needed(confidence)
-
     def status(self, confidence: Fraction, empty: Array) -> Array:
         """Each row's word from ``STATUSES``."""
         unseen = self.ledger.sizes[self.rows.codes] == 0
@@ -59,13 +55,10 @@ class RegressionView(View):
     @property
     def ranking(self) -> Ranking:
         """The table of the score that intervals use."""
-        return self.ledger.tables["signed" if self.score.two_sided else "distance"]
+        return self.ledger.tables[self.score.table]
 
     def unbounded(self, confidence: Fraction) -> Any:
         return self.ranking.unbounded(self.score.top_level(self.ledger.level(confidence)), self.rows)
-
-    def rows_needed(self, confidence: Fraction) -> int:
-        return rows_needed(self.score.top_level(confidence))
 
     def interval(self, confidence: Fraction) -> tuple[Array, Array]:
         """Intervals of shape ``(n, 2)``, and which of them are empty."""
@@ -83,6 +76,10 @@ class RegressionView(View):
             middle = self.location.low[empty] / 2 + self.location.high[empty] / 2
             ends[:, empty] = middle.reshape(len(middle), -1).mean(axis=1)
         return clip(ends, self.bounds).T, empty
+
+    def own_scores(self, y: Array) -> Array:
+        """The score of each row's ``y``."""
+        return self.score(*self.location, y)
 
     def p_values(self, y: Array, tau: Array | None) -> Array:
         """The p-value of each row's ``y``; smoothed if ``tau`` is given."""
@@ -136,8 +133,21 @@ class ClassView(View):
         """The p-value of each class. A row's classes share one draw."""
         tau = None if rng is None else rng.random((len(self), 1))
         name, u = self.scoring(rng)
-        tally = self.ledger.tables[name].tally(self.score, [self.probabilities], u, self.cells)
+        tally = self.ledger.tables[name].tally(self._scores, [self.probabilities], u, self.cells)
         return np.asarray(tally.p_value(tau, two_sided=False))
+
+    def own_scores(self, y: Array, u: Any = 1.0) -> Array:
+        """The score of each row's own class."""
+        return np.asarray(self._scores(self.probabilities, u)[np.arange(len(y)), y])
+
+    @cached_property
+    def _plain_scores(self) -> Array:
+        return self.score(self.probabilities)
+
+    def _scores(self, probabilities: Array, u: Any) -> Array:
+        """The score, computed once however many questions are asked of these rows."""
+        whole = probabilities is self.probabilities and np.ndim(u) == 0
+        return self._plain_scores if whole else self.score(probabilities, u)
 
     def own_p_values(self, y: Array, rng: np.random.Generator | None) -> Array:
         """The p-value of each row's own class, without ranking the other classes."""
@@ -145,9 +155,8 @@ class ClassView(View):
             return np.asarray(self.p_values(rng)[np.arange(len(y)), y])
         tau = None if rng is None else rng.random(len(y))
         name, u = self.scoring(rng)
-        scores = self.score(self.probabilities, u)[np.arange(len(y)), y]
         rows = Rows(y, self.rows.weights) if self.by_class else self.rows
-        tally = self.ledger.tables[name].tally(np.asarray, [], scores, rows)
+        tally = self.ledger.tables[name].tally(self.own_scores, [y], u, rows)
         return np.asarray(tally.p_value(tau, two_sided=False))
 
     def sets(self, confidence: Fraction, smoothed: Array | None = None) -> Array:
@@ -155,6 +164,6 @@ class ClassView(View):
         level = self.ledger.level(confidence)
         if smoothed is None:
             table = self.ledger.tables["plain"]
-            return table.within(self.score, [self.probabilities], 1.0, level, self.cells)
+            return table.within(self._scores, [self.probabilities], 1.0, level, self.cells)
         error = float(1 - level) if isinstance(level, Fraction) else (1 - level)[self.cells.codes]
         return np.asarray(smoothed > error)

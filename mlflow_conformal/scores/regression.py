@@ -49,6 +49,11 @@ class RegressionScore:
     two_sided: bool = False
     relative: bool = False
 
+    @property
+    def table(self) -> str:
+        """The name under which its calibration scores are kept."""
+        return "signed" if self.two_sided else "distance"
+
     def locate(self, center: Array, difficulty: Any, band: Array | None) -> Location:
         """Combine the model's readings."""
         unit = difficulty

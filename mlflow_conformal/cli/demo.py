@@ -1,0 +1,58 @@
+"""The ``demo`` command: the whole path from a fitted model to a served guarantee."""
+
+import json
+import shlex
+import shutil
+import sysconfig
+from typing import Any
+
+import mlflow
+from sklearn.datasets import load_breast_cancer, load_diabetes
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.model_selection import train_test_split
+
+from mlflow_conformal.cli.console import Console
+from mlflow_conformal.cli.main import DEFAULT_STORE
+from mlflow_conformal.cli.server import serving
+from mlflow_conformal.evaluation.report import evaluate
+from mlflow_conformal.flavor.connection import require_server
+from mlflow_conformal.lifecycle.tracking import log_model
+from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.predictors.classifier import ConformalClassifier
+from mlflow_conformal.predictors.regressor import ConformalRegressor
+from mlflow_conformal.signals.mondrian import ByClass
+
+
+def demo(console: Console) -> None:
+    """Calibrate, register and serve a classifier and a regressor."""
+    require_server()
+    mlflow.set_experiment("conformal-demo")
+    cancer, diabetes = load_breast_cancer(as_frame=True), load_diabetes(as_frame=True, scaled=False)
+    X = cancer.data[["mean radius", "mean texture", "mean smoothness", "mean concavity"]]
+    classifier = ConformalClassifier(RandomForestClassifier(random_state=0), mondrian=ByClass())
+    _show(console, "demo-tumours", classifier, X, cancer.target_names[cancer.target], {})
+    forest = RandomForestRegressor(min_samples_leaf=3, random_state=0)
+    regressor = ConformalRegressor(forest, difficulty="variance", bounds=(0, None))
+    _show(console, "demo-diabetes", regressor, diabetes.data, diabetes.target, {"quantiles": [0.5], "thresholds": [300]})
+    ours = shutil.which("mlflow", path=sysconfig.get_path("scripts")) or "mlflow"
+    command = "mlflow" if shutil.which("mlflow") == ours else shlex.quote(ours)
+    store = mlflow.get_tracking_uri()
+    where = f"run\n  {command} ui --backend-store-uri {store}\nand open http://127.0.0.1:5000"
+    console.show(f"\nTo see the runs, plots and models in the MLflow UI, {where if store == DEFAULT_STORE else 'open your tracking server'}.")
+
+
+def _show(console: Console, name: str, predictor: ConformalPredictor[Any], X: Any, y: Any, params: dict[str, Any]) -> None:
+    X_train, X_rest, y_train, y_rest = train_test_split(X, y, train_size=0.4, random_state=0)
+    X_cal, X_test, y_cal, y_test = train_test_split(X_rest, y_rest, train_size=0.5, random_state=0)
+    with console.step(f"\N{BLACK RIGHT-POINTING TRIANGLE} {name}: training, calibrating and registering"):
+        predictor.model.fit(X_train, y_train)
+        report = evaluate(predictor.calibrate(X_cal, y_cal), X_test, y_test)
+        info = log_model(predictor, report=report, registered_model_name=name)
+    console.show(f"\n{report}\n")
+    uri = f"models:/{name}/{info.registered_model_version}"
+    request = {"dataframe_records": X_test.head(1).to_dict("records"), "params": {"confidence": 0.9} | params}
+    console.note(f"Starting: mlflow models serve -m {uri} --env-manager local")
+    with serving(uri) as server:
+        [reply] = server.ask(request)
+    console.show(f"Request: {json.dumps(request)}\nReply:   {json.dumps(reply)}")
+    console.note("Stopped the server.")

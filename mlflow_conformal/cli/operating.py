@@ -1,0 +1,87 @@
+"""The commands for a model in use: promote, check, recalibrate, rollback and inspect."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mlflow_conformal.cli.console import Console
+from mlflow_conformal.cli.main import FAILED, INCONCLUSIVE
+from mlflow_conformal.cli.tables import read_labelled
+from mlflow_conformal.evaluation.description import describe
+from mlflow_conformal.evaluation.display import as_text, printable
+from mlflow_conformal.flavor.loading import NotConformalError, load
+from mlflow_conformal.lifecycle import monitor, recalibration, registry
+from mlflow_conformal.lifecycle.moves import moves_of
+from mlflow_conformal.lifecycle.runs import PREFIX
+from mlflow_conformal.lifecycle.versions import find_version, holder, registered_model, require_version, uri_of
+
+
+def promote(console: Console, uri: str, data: Path, **options: Any) -> int:
+    """Run the gate, and move the alias on ``pass``."""
+    version, rivals = require_version(uri), []
+    if (number := holder(registered_model(version.name), options["alias"])) is not None:
+        with suppress(NotConformalError):  # The holder may read columns that the challenger does not.
+            rivals.append(load(f"models:/{version.name}/{number}").predictor)
+    X, y = read_labelled(load(uri_of(version)), rivals, data, options)
+    result = registry.promote(uri_of(version), X, y, **options)
+    facts = {name: value for name, value in vars(result).items() if name != "report"}
+    console.show(result, model_uri=uri_of(version), **facts, metrics=result.report.finite_metrics)
+    return {"pass": 0, "fail": FAILED, "inconclusive": INCONCLUSIVE}[result.outcome]
+
+
+def check(console: Console, uri: str, data: Path, **options: Any) -> int:
+    """Add a batch to the monitor."""
+    uri = uri_of(require_version(uri))
+    X, y = read_labelled(load(uri), [], data, options)
+    result = monitor.check(uri, X, y, **options)
+    facts = {name: getattr(result, name) for name in ("alarm", "over_covers", "reasons", "counted", "run_id")}
+    console.show(result, model_uri=uri, **facts, metrics=result.report.finite_metrics)
+    return FAILED if result.alarm else 0
+
+
+def recalibrate(console: Console, uri: str, data: Path, register: str | None, **options: Any) -> None:
+    """Log a version with new scores."""
+    version = find_version(uri)
+    uri, name = (uri, register) if version is None else (uri_of(version), register or version.name)
+    X, y = read_labelled(load(uri), [], data, options)
+    with console.step("Recalibrating"):
+        info = recalibration.recalibrate(uri, X, y, registered_model_name=name, **options)
+    new = f"models:/{name}/{info.registered_model_version}" if name else info.model_uri
+    text = f"Logged {new}, from {uri}. No alias moved: promote it on rows that it has not seen."
+    console.show(printable(text), model_uri=new, parent=uri, run_id=info.run_id)
+
+
+def rollback(console: Console, name: str, alias: str, force: bool) -> None:
+    """Give the alias back."""
+    move = registry.rollback(name, alias, force)
+    text = f"{name}@{alias} now points to version {move.version} (was {move.previous})."
+    console.show(printable(text), model_uri=f"models:/{name}/{move.version}", **asdict(move))
+
+
+def inspect(console: Console, uri: str, confidence: float | None) -> None:
+    """Describe a model, and its standing in the registry."""
+    version = find_version(uri)
+    uri = uri if version is None else uri_of(version)
+    served = load(uri).served
+    description = describe(served.predictor, served.confidence if confidence is None else confidence)
+    standing, parts = {"confidence": str(served.confidence)}, []
+    if version is not None:
+        model = registered_model(version.name)
+        standing |= {"aliases": ", ".join(version.aliases) or "none"}
+        standing |= {k: version.tags[f"{PREFIX}.{k}"] for k in ("parent", "gate", "last_check") if f"{PREFIX}.{k}" in version.tags}
+        moves = [{"alias": alias} | asdict(move) for alias in model.aliases for move in moves_of(model, alias)]
+        if moves:
+            parts = ["Moves of its model's aliases:" + as_text(pd.DataFrame(moves).fillna("none")[["time", "alias", "action", "previous", "version"]])]
+    lines = "\n".join(printable(f"  {key.replace('_', ' '):<17}{value}") for key, value in standing.items())
+    console.show(
+        f"{printable(uri)}\n{lines}",
+        description,
+        *parts,
+        model_uri=uri,
+        **description.settings | standing | {"confidence": served.confidence},
+        stores=description.discloses,
+        categories=description.categories,
+    )

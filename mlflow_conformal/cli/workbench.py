@@ -1,0 +1,180 @@
+"""A table cut into training, calibration and test rows, with the model to calibrate."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from mlflow_conformal.cli.baseline import baseline, usable_columns
+from mlflow_conformal.cli.console import Console
+from mlflow_conformal.cli.methods import Method, column_or
+from mlflow_conformal.cli.tables import kinds
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.checks import as_finite, generator, refuse_rows
+from mlflow_conformal.core.columns import ColumnType
+from mlflow_conformal.core.errors import ConformalError, blaming, count
+from mlflow_conformal.core.table import Schema
+from mlflow_conformal.files.reading import Reader
+from mlflow_conformal.models.base import Model
+from mlflow_conformal.models.estimator import EstimatorModel
+from mlflow_conformal.predictors.auto import auto_calibrate
+from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.predictors.classifier import ConformalClassifier
+from mlflow_conformal.predictors.members import as_model
+from mlflow_conformal.predictors.regressor import ConformalRegressor
+from mlflow_conformal.signals.weights import DensityRatio
+
+_MOST_CLASSES = 20
+_FEWEST_ROWS = 8
+_SIGNATURE_KINDS = {"string": "text", "datetime": "datetime", "boolean": "boolean"}
+_SIGNATURE_KINDS |= dict.fromkeys(["double", "float", "long", "integer"], "float")
+
+
+@dataclass
+class Workbench:
+    """What ``calibrate`` and ``compare`` share. The attributes are their flags."""
+
+    console: Console
+    data: Path
+    target: str
+    model: str | None
+    test: Path | None
+    train: Path | None
+    task: str | None
+    drop: tuple[str, ...]
+    text: tuple[str, ...]
+    low: float | None
+    high: float | None
+    groups: tuple[str, ...]
+    seed: int
+    file_options: dict[str, Any]
+    named: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.given: Model | None = None if self.model is None else as_model(column_or(self.model))
+        with self.console.step(f"Reading {self.data}"):
+            self.table = self._reader(self._declared()).read(self.data).drop(columns=list(self.drop))
+        self.task = self.task or self._infer_task()
+        self._check_targets(self.table)
+        self.parts = self._split()
+
+    def _declared(self) -> dict[str, ColumnType]:
+        """The types that the model's signature and the flags give."""
+        folder = getattr(self.given, "folder", None)
+        inputs = folder.inputs() if folder else None
+        specs = inputs.inputs if inputs and inputs.has_input_names() else []
+        declared = {
+            spec.name: ColumnType(spec.name, _SIGNATURE_KINDS[spec.type.name], "")
+            for spec in specs
+            if getattr(spec.type, "name", "") in _SIGNATURE_KINDS
+        }
+        target = kinds([self.target], "float" if self.task == "regression" else "label")
+        return declared | kinds(self.text, "text") | kinds(self.drop, "verbatim") | target
+
+    def _reader(self, known: dict[str, ColumnType]) -> Reader:
+        own = getattr(getattr(self.given, "estimator", None), "feature_names_in_", ())
+        required = [self.target, *self.named, *self.groups, *self.text, *getattr(self.given, "names", ())]
+        required += self.drop
+        return Reader(required, known, also=list(own), infer_dates=self.given is None, **self.file_options)
+
+    def read_other(self, path: Path, labelled: bool = True) -> pd.DataFrame:
+        """Another file, with the columns and types of the first."""
+        table = self.table if labelled else self.table.drop(columns=self.target)
+        known = Schema.of(table).types
+        if labelled and self.task == "classification" and known[self.target].kind != "text":
+            known |= kinds([self.target], "label")
+        other = Reader(list(table), known, only_required=True, **self.file_options).read(path)[list(table)]
+        if labelled:
+            self._check_targets(other)
+        return other
+
+    def _infer_task(self) -> str:
+        y = self.table[self.target].dropna()
+        if isinstance(self.given, EstimatorModel):
+            classes = hasattr(self.given.estimator, "classes_")
+        elif types.is_bool_dtype(y) or not types.is_numeric_dtype(y):
+            classes = True
+        else:
+            classes = y.nunique() <= min(_MOST_CLASSES, len(y) // 2) and bool((y % 1 == 0).all())
+        task = "classification" if classes else "regression"
+        self.console.note(f"Taking {self.target!r} for a {task} target; --task says otherwise.")
+        return task
+
+    def _check_targets(self, table: pd.DataFrame) -> None:
+        y, name = table[self.target], f"The target {self.target!r}"
+        if self.task == "regression":
+            as_finite(y, name)
+            return
+        refuse_rows(y.isna().to_numpy(), f"{name} is missing", "Label or remove those rows.")
+        if self.given is None:
+            Categories.of(y.to_numpy()).refuse_identifier(name)
+
+    def _split(self) -> dict[str, pd.DataFrame]:
+        files = {"train": self.train, "test": self.test}
+        parts = {name: self.read_other(path) for name, path in files.items() if path is not None}
+        shares = {"test": 1, "train": 2 if self.given is None else 0, "calibration": 1 if self.given is None and self.train is None else 3}
+        shares = {name: share for name, share in shares.items() if share and name not in parts}
+        if len(self.table) < _FEWEST_ROWS and len(shares) > 1:
+            raise ConformalError(f"{self.data} has {count(len(self.table))}: too few to hold some out.")
+        order = generator(self.seed, "table").permutation(len(self.table))
+        ends = np.cumsum(list(shares.values())) * len(order) // sum(shares.values())
+        for name, rows in zip(shares, np.split(order, ends[:-1]), strict=True):
+            parts[name] = self.table.iloc[np.sort(rows)]
+        sizes = [f"{len(parts[name]):,} {name}" for name in ("train", "calibration", "test") if name in parts]
+        self.console.note(f"Rows: {', '.join(sizes)}.")
+        return parts
+
+    def rows(self, *names: str) -> tuple[pd.DataFrame, pd.Series]:
+        """The features and labels of some parts."""
+        table = pd.concat([self.parts[name] for name in names if name in self.parts])
+        table = table.sort_index() if self.train is None else table
+        return table.drop(columns=self.target), table[self.target]
+
+    @property
+    def has_votes(self) -> bool:
+        """Whether the model is an ensemble."""
+        return self.given is None or len(getattr(getattr(self.given, "estimator", None), "estimators_", ())) > 1
+
+    @cached_property
+    def _features(self) -> list[str]:
+        return usable_columns(self.table.drop(columns=self.target))
+
+    @cached_property
+    def _trained(self) -> Any:
+        X, y = self.rows("train")
+        X = X[self._features]
+        with self.console.step(f"Training a random forest on {count(len(X))}"), blaming("Training"):
+            return baseline(X, y, str(self.task), self.seed).fit(X, y)
+
+    def calibrate(self, method: Method, confidence: float, shift: Path | None = None) -> ConformalPredictor[Any]:
+        """A predictor by one method."""
+        options = method.arguments(str(self.task), self.has_votes) | {"random_state": self.seed}
+        if shift is not None:
+            if method.weights:
+                raise ConformalError("Give --weights or --shift, not both.")
+            options["weights"] = DensityRatio(self.read_other(shift, labelled=False))
+        kind: Any = ConformalRegressor
+        if (self.low, self.high) != (None, None):
+            options["bounds"] = (self.low, self.high)
+        if self.task == "classification":
+            if "bounds" in options:
+                raise ConformalError("--min and --max are for regression. Pass --task regression.")
+            kind = ConformalClassifier
+            if self.given is None:  # A rare class may be missing from the training rows.
+                options["classes"] = sorted(self.rows(*self.parts)[1].unique().tolist())
+        if "cv" in options and not method.auto:
+            X, y = self.rows("train", "calibration")
+            model = self.given or baseline(X[self._features], y, str(self.task), self.seed)
+            X = X if self.given else X[list(dict.fromkeys([*self._features, *method.columns()]))]
+            with self.console.step(f"Fitting and calibrating on {count(len(X))}"):
+                return kind(model, **options).fit(X, y)  # type: ignore[no-any-return]
+        model, train = self.given or self._trained, self.rows("train") if "train" in self.parts else None
+        X, y = self.rows("calibration")
+        with self.console.step(f"{'Choosing a method and calibrating' if method.auto else 'Calibrating'} on {count(len(X))}"):
+            if method.auto:
+                return auto_calibrate(model, X, y, train, confidence, task=self.task, **options)
+            return kind(model, **options).calibrate(X, y, train)  # type: ignore[no-any-return]

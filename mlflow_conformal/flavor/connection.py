@@ -1,0 +1,29 @@
+"""A quick answer when the tracking server is down. MLflow itself retries for minutes."""
+
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import mlflow
+import requests
+
+from mlflow_conformal.core.errors import ConformalError
+
+_SECONDS = 5
+
+
+def require_server() -> None:
+    """Raise if the tracking or registry URI is an HTTP server that does not answer at all."""
+    for uri in dict.fromkeys([mlflow.get_tracking_uri(), mlflow.get_registry_uri()]):
+        address = urlsplit(uri)
+        if address.scheme not in ("http", "https"):
+            continue
+        try:
+            # A server that fails this handshake is up; MLflow may hold the certificates for it.
+            with suppress(requests.exceptions.SSLError):
+                requests.get(f"{uri.rstrip('/')}/health", timeout=_SECONDS, allow_redirects=False)
+        except requests.RequestException as error:
+            host = address.netloc.rpartition("@")[2]  # Never echo a password.
+            raise ConformalError(
+                f"Cannot reach the MLflow server at {address.scheme}://{host} "
+                f"({type(error).__name__}). Start it, or correct MLFLOW_TRACKING_URI."
+            ) from None

@@ -1,0 +1,100 @@
+"""Write a predictor as an MLflow model."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from mlflow.models import Model
+
+from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.evaluation.outcomes import as_predictor
+from mlflow_conformal.flavor import FLAVOR_NAME
+from mlflow_conformal.flavor.requirements import requirements
+from mlflow_conformal.flavor.signature import signature_of
+from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.storage import archive
+
+PACKAGE = Path(__file__).parents[1]
+DATA = f"data/{FLAVOR_NAME}"
+# MLflow copies these from the working directory, and uv would then ignore our requirements.
+_UV_FILES = ("uv.lock", "pyproject.toml", ".python-version")
+
+
+def save_model(
+    predictor: ConformalPredictor[Any],
+    path: str | os.PathLike[str],
+    confidence: float | None = None,
+    threshold_column: str | None = None,
+    *,
+    input_schema: bool | None = None,
+    input_example: Any = None,
+    code_paths: Sequence[str | os.PathLike[str]] | None = None,
+    pip_requirements: Sequence[str] | None = None,
+    extra_pip_requirements: Sequence[str] | None = None,
+    metadata: dict[str, Any] | None = None,
+    mlflow_model: Model | None = None,
+) -> None:
+    """Save a calibrated predictor to a new folder, whole or not at all.
+
+    Parameters
+    ----------
+    predictor, path
+        What to save, and where.
+    confidence
+        The level of requests that name none: 0.9, or that of the stream which adapted it.
+    threshold_column
+        An input column of per-row thresholds, answered first in ``p_below`` and ``p_above``.
+    input_schema
+        Whether the signature declares the input. By default it does, except for arrays and for
+        more than 32 columns that are all numeric, which are served faster without.
+    input_example, code_paths, pip_requirements, extra_pip_requirements, metadata, mlflow_model
+        As in MLflow's own flavours. Requirements are lists of strings.
+    """
+    adapted = as_predictor(predictor).ledger.adapted
+    default = 0.9 if adapted is None else adapted[0]
+    if isinstance(pip_requirements, str) or isinstance(extra_pip_requirements, str):
+        raise ConformalError("Give requirements as a list of strings, such as ['rdkit==2024.9.6'].")
+    options: dict[str, Any] = {
+        "confidence": float(as_level(default if confidence is None else confidence)),
+        "threshold_column": threshold_column,
+        "input_schema": input_schema,
+        "pip_requirements": None if pip_requirements is None else list(pip_requirements),
+        "extra_pip_requirements": list(extra_pip_requirements or ()),
+    }
+    target, shipped = Path(path).absolute(), [Path(one) for one in code_paths or ()]
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise ConformalError(f"{path} exists and is not empty. Save to a new folder.")
+    model = Model() if mlflow_model is None else mlflow_model
+    model.signature = signature_of(predictor, options["confidence"], threshold_column, input_schema)
+    model.add_flavor(
+        FLAVOR_NAME,
+        data=DATA,
+        format_version=archive.FORMAT_VERSION,
+        task=predictor.task,
+        guarantee=predictor.guarantee.value,
+        calibration_id=predictor.calibration_id,
+    )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as staging:
+        data, whole = Path(staging, FLAVOR_NAME), Path(staging, "model")
+        needs = archive.write(predictor, data, options, shipped)
+        extra = options["extra_pip_requirements"]
+        mlflow.pyfunc.save_model(
+            str(whole),
+            loader_module=f"{PACKAGE.name}.flavor",
+            data_path=str(data),
+            code_paths=[str(one) for one in (PACKAGE, *shipped)],
+            pip_requirements=requirements(needs, extra) if pip_requirements is None else [*pip_requirements, *extra],
+            input_example=input_example,
+            metadata=metadata,
+            mlflow_model=model,
+        )
+        for name in _UV_FILES:
+            (whole / name).unlink(missing_ok=True)
+        if target.exists():
+            target.rmdir()
+        whole.rename(target)

@@ -1,0 +1,91 @@
+"""The object behind ``mlflow.pyfunc``. It keeps no state between requests."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from mlflow.exceptions import MlflowException
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.sources import Columns
+from mlflow_conformal.core.checks import as_finite
+from mlflow_conformal.core.columns import GAP_WORDS
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.table import Table
+from mlflow_conformal.flavor.replies import Question, answer
+from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.storage import archive
+
+
+class RequestError(MlflowException, ConformalError):
+    """Bad input, in the form that MLflow's server turns into a 400 with our message."""
+
+
+class ServedPredictor:
+    """A predictor with the options that it was saved with."""
+
+    def __init__(self, predictor: ConformalPredictor[Any], options: dict[str, Any]) -> None:
+        self.predictor = predictor
+        self.options = options
+        self.confidence: float = options["confidence"]
+        self.threshold_column: str | None = options["threshold_column"]
+        # The server reads a CSV cell such as NA as a gap. Where calibration saw that text and no
+        # gaps, the text is what was sent.
+        self._lost_words = {
+            column.name: words[0]
+            for column in predictor.schema.columns or ()
+            if not column.gap and len(words := list(GAP_WORDS.intersection(column.fragile or ()))) == 1
+        }
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Read a saved predictor."""
+        return cls(*archive.read(folder))
+
+    def get_raw_model(self) -> ConformalPredictor[Any]:
+        """The predictor, for ``PyFuncModel.get_raw_model``."""
+        return self.predictor
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        """Answer a request."""
+        try:
+            reply = self.reply(model_input, self.question(params or {}))
+        except ConformalError as error:
+            raise RequestError.invalid_parameter_value(str(error)) from error
+        columns = {name: self._cells(name, values) for name, values in reply.items()}
+        return pd.DataFrame(columns, copy=False)
+
+    def _cells(self, name: str, values: Array) -> Any:
+        """A column with one cell a row, and gaps for infinities, which strict JSON lacks."""
+        finite = np.isfinite(values) if values.dtype.kind == "f" else np.True_
+        if values.ndim == 1:
+            return values if finite.all() else pd.arrays.FloatingArray(values.copy(), ~finite)
+        classes = getattr(self.predictor, "classes_", np.zeros(0))
+        cells: Iterable[Any]
+        if name == "prediction_set":
+            kept, ends = classes[values.nonzero()[1]].tolist(), values.sum(axis=1).cumsum().tolist()
+            cells = (kept[start:end] for start, end in pairwise([0, *ends]))
+        elif name == "p_values":
+            keys = [str(label) for label in classes.tolist()]
+            cells = (dict(zip(keys, row, strict=True)) for row in values.tolist())
+        else:
+            cells = (values if finite.all() else np.where(finite, values, None)).tolist()
+        return np.fromiter(cells, object, len(values))
+
+    def question(self, params: dict[str, Any]) -> Question:
+        """Check a request's params."""
+        return Question.of(params, self.confidence, self.predictor.task)
+
+    def reply(self, X: Any, question: Question) -> Columns:
+        """The reply to checked params."""
+        table, own = self.predictor.schema.read(X), None
+        if self._lost_words:
+            columns = table.source.astype(dict.fromkeys(self._lost_words, object))
+            table = Table(columns.fillna(self._lost_words), table.schema)
+        if self.threshold_column is not None:
+            values = table.column(self.threshold_column) if len(table) else []
+            own = as_finite(values, f"Column {self.threshold_column!r}")
+        return answer(self.predictor, table, question, own)

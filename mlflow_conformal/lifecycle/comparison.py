@@ -1,0 +1,54 @@
+"""Compare predictors and log the comparison."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from mlflow_conformal.evaluation.description import settings
+from mlflow_conformal.evaluation.ranking import Comparison, rank_predictors
+from mlflow_conformal.flavor.connection import require_server
+from mlflow_conformal.flavor.loading import load_model
+from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, in_run
+from mlflow_conformal.lifecycle.tracking import write_report
+
+
+def compare(
+    predictors: Mapping[str, Any],
+    X: Any,
+    y: Any,
+    confidence: float = 0.9,
+    groups: Any = None,
+    log: bool = True,
+) -> Comparison:
+    """Rank predictors on the same rows. A model that several of them wrap runs once.
+
+    The best has the smallest interval score or mean set size among those whose coverage is not
+    refuted, overall, in ``groups`` or in their own categories.
+
+    Parameters
+    ----------
+    predictors
+        Calibrated predictors, or their URIs, by name.
+    X, y, confidence, groups
+        As for `gate`.
+    log
+        Log a parent run with the table and a plot, and a child run for each predictor.
+    """
+    if log:
+        require_server()
+    loaded = {name: load_model(p) if isinstance(p, str) else p for name, p in predictors.items()}
+    comparison = rank_predictors(loaded, X, y, confidence, groups)
+    if not log:
+        return comparison
+    with in_run("compare", child=True) as run_id:
+        parent = RunLog(run_id)
+        parent.params({"confidence": confidence, "predictors": len(loaded)})
+        parent.client.set_tag(run_id, f"{PREFIX}.best", comparison.best or "none")
+        parent.table(comparison.table, "comparison.json")
+        parent.figure(comparison.plot, "comparison.png")
+        for place, (name, refuted) in enumerate(comparison.table[["name", "refuted"]].to_numpy(), 1):
+            with in_run(name, child=True) as child_id:
+                child, report = RunLog(child_id), comparison.reports[name]
+                child.params(settings(report.predictor) | {"rank": place, "refuted": refuted})
+                write_report(child, report, plots=False)
+    return replace(comparison, run_id=run_id)

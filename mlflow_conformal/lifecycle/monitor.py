@@ -1,0 +1,199 @@
+"""Check batches of production rows against a version's guarantee.
+
+Each version and level has one run. It gets a file for each batch, and files are only ever added,
+so a crash or a second check at the same time loses nothing.
+"""
+
+import tempfile
+import time
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import mlflow
+import numpy as np
+import pandas as pd
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.errors import count
+from mlflow_conformal.core.sources import labelled
+from mlflow_conformal.evaluation import drift
+from mlflow_conformal.evaluation.description import settings
+from mlflow_conformal.evaluation.display import Displayed
+from mlflow_conformal.evaluation.gate import refuse_seen_rows
+from mlflow_conformal.evaluation.metrics import everyone, mix_of
+from mlflow_conformal.evaluation.outcomes import observe, suffix
+from mlflow_conformal.evaluation.report import Report, digest, examples_of
+from mlflow_conformal.evaluation.validity import CoverageLaw
+from mlflow_conformal.flavor.loading import Loaded, load
+from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part
+from mlflow_conformal.lifecycle.tracking import group_metrics
+from mlflow_conformal.lifecycle.versions import require_version, uri_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+LAST_CHECK = f"{PREFIX}.last_check"
+_BATCHES = "batches"
+
+
+@dataclass(frozen=True, repr=False)
+class Check(Displayed):
+    """The state of a version's monitor after a batch.
+
+    Attributes
+    ----------
+    report
+        The batch's own report.
+    history
+        One row for each batch so far: ``rows``, ``coverage``, ``evidence`` and ``alarm``.
+    counted
+        The batch's rows that no earlier batch held.
+    run_id
+        The run that holds the monitor's state and plots.
+    """
+
+    uri: str
+    report: Report
+    history: pd.DataFrame
+    counted: int
+    run_id: str
+
+    @property
+    def alarm(self) -> bool:
+        """Whether coverage has been shown to have fallen. Once raised, it stays raised."""
+        return bool(self.history["alarm"].iloc[-1])
+
+    @property
+    def over_covers(self) -> bool:
+        """Whether this batch was covered more often than chance explains."""
+        outcomes, level = self.report.outcomes, self._level
+        law = CoverageLaw(outcomes.predictor, level, mix_of(outcomes, everyone(outcomes)))
+        misses_so_few = 1 - law.p_values(np.array([outcomes.at("covered", level).sum() - 1]))
+        return bool(misses_so_few[0] < 0.01)
+
+    @property
+    def _level(self) -> Fraction:
+        return self.report.outcomes.levels[0]
+
+    @property
+    def reasons(self) -> list[str]:
+        """The state in sentences."""
+        rows, end = self.history["rows"], suffix(self._level)
+        overall = np.average(self.history["coverage"], weights=rows)
+        reasons = [
+            f"Coverage is {self.report.metrics[f'coverage_{end}']:.1%} on this batch of "
+            f"{count(len(self.report))}, and {overall:.1%} on all {rows.sum():,} checked; {end}% was promised."
+        ]
+        if repeated := len(self.report) - self.counted:
+            reasons.append(f"{count(repeated)} had been checked before, and did not count again.")
+        if self.alarm:
+            first = rows.cumsum()[self.history["alarm"]].iloc[0]
+            reasons.append(f"Coverage was shown to have fallen within {count(first)}. Recalibrate on recent rows.")
+        elif self.over_covers:
+            reasons.append("The model over-covers. That is safe, but recalibrating may tighten it.")
+        return reasons
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw coverage over time."""
+        from mlflow_conformal.evaluation import plots
+
+        return plots.timeline(self.history, self._level, ax)
+
+    def blocks(self) -> list[str | pd.DataFrame]:
+        heading = f"{self.uri}: {'ALARM' if self.alarm else 'no alarm'}"
+        return [heading, *(f"  - {reason}" for reason in self.reasons), *self.report.group_blocks()]
+
+
+def check(
+    model_uri: str,
+    X: Any,
+    y: Any,
+    confidence: float | None = None,
+    groups: Any = None,
+    batch_id: str | None = None,
+) -> Check:
+    """Add a batch of labelled production rows to a version's monitor.
+
+    While the rows are exchangeable with the calibration rows, the chance of ever raising an alarm
+    is below 5%, however many batches are checked.
+
+    Parameters
+    ----------
+    model_uri
+        A registered version, such as ``models:/price@champion``.
+    X, y, groups
+        As for `evaluate`.
+    confidence
+        By default the level that the version serves. Each level has a monitor of its own.
+    batch_id
+        Tells batches apart whose rows could be equal by chance. By default the rows do.
+    """
+    version = require_version(model_uri)
+    loaded, rows = load(uri_of(version)), labelled(X, y)
+    level = as_level(loaded.served.confidence if confidence is None else confidence)
+    [outcomes] = observe([loaded.predictor], rows, [level], groups)
+    refuse_seen_rows(outcomes)
+    log, report = _monitor_run(version, loaded, level), Report(outcomes, examples_of(rows))
+    name = digest(outcomes.columns["fingerprint"]) if batch_id is None else key_part(str(batch_id))
+    with tempfile.TemporaryDirectory() as folder:
+        batches, counted = _read_batches(log, folder), 0
+        if name not in batches:
+            batch = drift.advance(outcomes, list(batches.values()))
+            if counted := len(batch.p):
+                file = Path(folder, f"{len(batches) + 1:06d}-{time.time_ns()}-{name}.npz")
+                np.savez(file, **batch._asdict())
+                log.client.log_artifact(log.run_id, str(file), _BATCHES)
+                batches[name] = batch
+    history = drift.timeline(list(batches.values()), level)
+    result = Check(uri_of(version), report, history, counted, log.run_id)
+    state = "alarm" if result.alarm else "ok"
+    log.client.set_model_version_tag(version.name, str(version.version), LAST_CHECK, state)
+    if counted:
+        _publish(log, result)
+    return result
+
+
+def _monitor_run(version: ModelVersion, loaded: Loaded, level: Fraction) -> RunLog:
+    client, tag = mlflow.MlflowClient(), f"{PREFIX}.monitor.{suffix(level)}"
+    subject = f"{uri_of(version)} at {suffix(level)}%"
+    if tag in version.tags:
+        run = client.get_run(version.tags[tag])
+        # A copied version inherits tags, and a deleted run starts the monitor anew.
+        if run.data.tags.get(f"{PREFIX}.monitors") == subject and run.info.lifecycle_stage == "active":
+            return RunLog(run.info.run_id)
+    name, tags = f"monitor {version.name} v{version.version}", {f"{PREFIX}.monitors": subject}
+    try:
+        run = client.create_run(client.get_run(version.run_id or "").info.experiment_id, tags=tags, run_name=name)
+    except MlflowException:  # The version's own run or experiment is gone.
+        with mlflow.start_run(run_name=name, tags=tags, nested=True) as run:
+            pass
+    # Not linked to the logged model, which should keep showing its test results.
+    log = RunLog(run.info.run_id)
+    log.params(settings(loaded.predictor) | {"uri": uri_of(version), "confidence": float(level)})
+    client.set_terminated(log.run_id)
+    client.set_model_version_tag(version.name, str(version.version), tag, log.run_id)
+    return log
+
+
+def _read_batches(log: RunLog, folder: str) -> dict[str, drift.Checked]:
+    """The batches by name, oldest first. Of two with one name, the first counts."""
+    batches: dict[str, drift.Checked] = {}
+    if any(entry.path == _BATCHES for entry in log.client.list_artifacts(log.run_id)):
+        for file in sorted(Path(log.client.download_artifacts(log.run_id, _BATCHES, folder)).glob("*.npz")):
+            with np.load(file, allow_pickle=False) as arrays:
+                batches.setdefault(file.stem.split("-", 2)[2], drift.Checked(**arrays))
+    return batches
+
+
+def _publish(log: RunLog, result: Check) -> None:
+    """Log the batch's metrics at the number of rows so far, and redraw the plots."""
+    report, last = result.report, result.history.iloc[-1]
+    state = {"log10_evidence": float(last["evidence"]), "alarm": float(last["alarm"])}
+    log.metrics(report.finite_metrics | group_metrics(report) | state, step=int(result.history["rows"].sum()))
+    log.client.set_tag(log.run_id, LAST_CHECK, "alarm" if result.alarm else "ok")
+    log.table(report.groups.assign(batch=len(result.history)), f"groups/{len(result.history):06d}.json")
+    log.figure(result.plot, "coverage_over_time.png")

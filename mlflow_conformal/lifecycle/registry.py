@@ -1,0 +1,164 @@
+"""Promote only what holds its guarantee, and go back when it stops holding."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlflow
+import pandas as pd
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.evaluation.description import settings
+from mlflow_conformal.evaluation.gate import Decision, gate
+from mlflow_conformal.flavor.loading import NotConformalError, load
+from mlflow_conformal.lifecycle.monitor import LAST_CHECK
+from mlflow_conformal.lifecycle.moves import AliasMovedError, Move, move, trail_of
+from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, as_params, in_run
+from mlflow_conformal.lifecycle.tracking import write_report
+from mlflow_conformal.lifecycle.versions import (
+    holder,
+    registered_model,
+    require_holder,
+    require_version,
+    uri_of,
+)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Promotion(Decision):
+    """The gate's decision, and what became of the alias.
+
+    Attributes
+    ----------
+    moved
+        Whether the alias was moved to ``version``.
+    previous
+        The version that held it when the gate began.
+    run_id
+        The run with the evidence; None in a dry run.
+    """
+
+    name: str
+    alias: str
+    version: str
+    previous: str | None
+    moved: bool = False
+    run_id: str | None = None
+
+    def blocks(self) -> list[str | pd.DataFrame]:
+        alias = f"{self.name}@{self.alias}"
+        if self.moved:
+            result = f"{alias} now points to version {self.version}" + (f" (was {self.previous})" if self.previous else "")
+        else:
+            result = f"{alias} was not moved" + ("" if self.run_id else " (dry run)")
+        return [*super().blocks(), result + "."]
+
+
+def promote(
+    model_uri: str,
+    X: Any,
+    y: Any,
+    alias: str = "champion",
+    confidence: float | None = None,
+    dry_run: bool = False,
+    **options: Any,
+) -> Promotion:
+    """Run the gate against the alias's holder, and move the alias only on ``pass``.
+
+    Parameters
+    ----------
+    model_uri
+        A registered version, such as ``models:/price/4``.
+    X, y
+        Labelled rows that neither version has seen.
+    alias
+        The alias to move.
+    confidence
+        By default the level that the version serves, which is 0.9 unless it was logged otherwise.
+    dry_run
+        Decide, but write nothing.
+    **options
+        Those of `gate`: ``groups``, ``tolerance``, ``margin`` and ``max_unbounded``.
+    """
+    if not re.fullmatch(r"[\w-]{1,200}", alias, re.ASCII) or re.fullmatch(r"(?i)latest|v\d+", alias):
+        raise ConformalError(f"{alias!r} cannot be an alias. Use a word such as 'champion'.")
+    version = require_version(model_uri)
+    model, number = registered_model(version.name), str(version.version)
+    previous, challenger, champion, notes = holder(model, alias), load(uri_of(version)), None, []
+    if previous not in (None, number):
+        try:
+            champion = load(f"models:/{model.name}/{previous}").predictor
+        except NotConformalError:
+            notes.append(f"Version {previous} is not a conformal model, so it sets no bar.")
+    level = challenger.served.confidence if confidence is None else confidence
+    decision = gate(challenger.predictor, X, y, level, champion=champion, **options)
+    result = Promotion(
+        **vars(decision) | {"reasons": decision.reasons + notes},
+        name=model.name,
+        alias=alias,
+        version=number,
+        previous=previous,
+    )
+    if dry_run:
+        return result
+    with in_run(f"promote {model.name} v{number}", child=True) as run_id:
+        log, result = RunLog(run_id, challenger.metadata.model_id), replace(result, run_id=run_id)
+        asked = {key: value for key, value in options.items() if isinstance(value, str | float)}
+        log.params(settings(challenger.predictor) | asked | {"uri": uri_of(version), "confidence": level})
+        write_report(log, result.report, plots=True)
+        _record(log, version, result, level)
+        if result and previous != number:
+            trail = trail_of(model, alias) + ([previous] if previous else [])
+            try:
+                move(model, alias, "promote", number, trail, run_id)
+                result = replace(result, moved=True)
+            except AliasMovedError as error:
+                result = replace(result, outcome="inconclusive", reasons=[str(error)])
+                _record(log, version, result, level)
+    return result
+
+
+def _record(log: RunLog, version: ModelVersion, result: Promotion, confidence: float) -> None:
+    facts = {
+        "gate": result.outcome,
+        "gate.alias": result.alias,
+        "gate.confidence": confidence,
+        "gate.previous": result.previous or "none",
+        "gate.reasons": " ".join(result.reasons),
+        "gate.run_id": log.run_id,
+    }
+    for key, value in as_params(facts).items():
+        log.client.set_model_version_tag(version.name, str(version.version), key, value)
+    log.client.set_tag(log.run_id, f"{PREFIX}.gate", result.outcome)
+    log.client.log_dict(log.run_id, facts | {"gate.reasons": result.reasons}, "decision.json")
+
+
+def rollback(name: str, alias: str = "champion", force: bool = False) -> Move:
+    """Give the alias back to its previous holder. Each call goes one step further back.
+
+    A version whose last check alarmed is refused, unless ``force`` is set.
+    """
+    model = registered_model(name)
+    current, trail = require_holder(model, alias), trail_of(model, alias)
+    target = None
+    while trail and target is None:
+        target = _unless_deleted(name, trail.pop())
+    if target is None:
+        raise ConformalError(f"No version that still exists held {name}@{alias} before version {current}.")
+    if target.tags.get(LAST_CHECK) == "alarm" and not force:
+        raise ConformalError(
+            f"The last check of version {target.version} raised an alarm, so its guarantee does "
+            "not hold either. Recalibrate instead, or force the rollback."
+        )
+    return move(model, alias, "rollback", str(target.version), trail)
+
+
+def _unless_deleted(name: str, number: str) -> ModelVersion | None:
+    try:
+        return mlflow.MlflowClient().get_model_version(name, number)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None

@@ -1,0 +1,94 @@
+"""Write params, datasets, metrics, tables and figures to one run."""
+
+import hashlib
+import json
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import mlflow
+import pandas as pd
+from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput, Metric, Param
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.evaluation.report import digest
+from mlflow_conformal.flavor.connection import require_server
+
+PREFIX = "conformal"
+_LONGEST_PARAM = 500
+
+
+def key_part(text: str) -> str:
+    """Any text as part of a metric key. Text that must change gets a hash, so none collide."""
+    slug = re.sub(r"[^\w-]+", "_", text)[:60]
+    return slug if slug == text != "" else f"{slug}.{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+
+
+def as_params(values: Mapping[str, object]) -> dict[str, str]:
+    """Values under our prefix, short enough for any store."""
+    return {f"{PREFIX}.{name}": str(value)[:_LONGEST_PARAM] for name, value in values.items()}
+
+
+class RunLog:
+    """One run, and the logged model that its metrics belong to."""
+
+    def __init__(self, run_id: str, model_id: str | None = None) -> None:
+        self.client = mlflow.MlflowClient()
+        self.run_id = run_id
+        self.model_id = model_id
+
+    def params(self, values: Mapping[str, object]) -> None:
+        """Log params. They cannot change, so those of a second model in the run get a number."""
+        taken, params = self.client.get_run(self.run_id).data.params, as_params(values)
+        for number in count(2):
+            if all(taken.get(key, value) == value for key, value in params.items()):
+                break
+            params = as_params({f"{number}.{name}": value for name, value in values.items()})
+        self.client.log_batch(self.run_id, params=[Param(*pair) for pair in params.items()])
+
+    def dataset(self, context: str, fingerprints: Array, used_model: bool = False) -> Dataset:
+        """Record some rows by their digest and number. The rows themselves are not logged."""
+        profile = json.dumps({"num_rows": len(fingerprints)})
+        dataset = Dataset(context, digest(fingerprints), "code", '{"tags": {}}', profile=profile)
+        models = [LoggedModelInput(self.model_id)] if used_model and self.model_id else None
+        inputs = [DatasetInput(dataset, [InputTag("mlflow.data.context", context)])]
+        self.client.log_inputs(self.run_id, inputs, models)
+        return dataset
+
+    def metrics(self, values: Mapping[str, float], dataset: Any = None, step: int = 0) -> None:
+        """Log metrics on the run and on the model."""
+        links = {"model_id": self.model_id, "run_id": self.run_id}
+        if dataset is not None:
+            links |= {"dataset_name": dataset.name, "dataset_digest": dataset.digest}
+        now = time.time_ns() // 10**6
+        self.client.log_batch(self.run_id, [Metric(k, v, now, step, **links) for k, v in values.items()])
+
+    def free_folder(self, name: str) -> str:
+        """An artifact folder that is not in use, since tables append and figures overwrite."""
+        taken = {entry.path for entry in self.client.list_artifacts(self.run_id)}
+        return next(one for n in count(1) if (one := name if n == 1 else f"{name}-{n}") not in taken)
+
+    def table(self, table: pd.DataFrame, path: str) -> None:
+        """Log a table that the UI can show and sort."""
+        self.client.log_table(self.run_id, table, path)
+
+    def figure(self, draw: Callable[[Any], Any], path: str) -> None:
+        """Log what ``draw(ax)`` draws."""
+        from mlflow_conformal.evaluation.plots import blank
+
+        self.client.log_figure(self.run_id, draw(blank()).figure, path)
+
+
+@contextmanager
+def in_run(name: str, child: bool = False) -> Iterator[str]:
+    """The id of the active run. A new one is started if there is none, or for a ``child``."""
+    require_server()
+    active = mlflow.active_run()
+    if active is not None and not child:
+        yield active.info.run_id
+    else:
+        with mlflow.start_run(run_name=name, nested=active is not None) as run:
+            yield run.info.run_id

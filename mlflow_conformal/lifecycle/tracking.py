@@ -1,0 +1,110 @@
+"""Log a predictor and its report."""
+
+from typing import Any
+
+import mlflow
+import numpy as np
+from mlflow.models import Model
+from mlflow.models.model import ModelInfo
+
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.evaluation.description import settings
+from mlflow_conformal.evaluation.outcomes import as_predictor, suffix
+from mlflow_conformal.evaluation.report import Report
+from mlflow_conformal.flavor import FLAVOR_NAME, saving
+from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, as_params, in_run, key_part
+from mlflow_conformal.predictors.base import ConformalPredictor
+
+# Past this, a grouping's coverage is in the table only: the UI cannot chart so many metrics.
+_MOST_GROUP_METRICS = 100
+_TAGGED = ("task", "guarantee", "calibration_id")
+
+
+def log_model(
+    predictor: ConformalPredictor[Any],
+    name: str = "model",
+    report: Report | None = None,
+    registered_model_name: str | None = None,
+    tags: dict[str, Any] | None = None,
+    plots: bool = True,
+    **options: Any,
+) -> ModelInfo:
+    """Log a predictor in the active run, or in a run of its own.
+
+    Parameters
+    ----------
+    predictor
+        A calibrated predictor.
+    name
+        The logged model's name.
+    report
+        Its result from `evaluate`, to log on the run and on the model.
+    registered_model_name
+        Register a new version under this name, once everything else is logged.
+    tags
+        Tags for the logged model and the version.
+    plots
+        Whether to draw the report's figures.
+    **options
+        Those of `save_model`, such as ``confidence`` and ``threshold_column``.
+    """
+    params = settings(as_predictor(predictor))
+    if report is not None and report.calibration_id != predictor.calibration_id:
+        raise ConformalError("The report is of another calibration. Evaluate this predictor.")
+    tags = as_params({key: params[key] for key in _TAGGED}) | (tags or {})
+    with in_run(f"calibrate {registered_model_name or name}") as run_id:
+        log = RunLog(run_id)
+        # Model.log would let the params of an earlier model in this run override ours.
+        own = {k: v for k, v in log.client.get_run(run_id).data.params.items() if not k.startswith(f"{PREFIX}.")}
+        log.model_id = mlflow.initialize_logged_model(
+            name, run_id, {k: str(v) for k, v in tags.items()}, own | as_params(params), FLAVOR_NAME
+        ).model_id
+        info = Model.log(None, saving, name=name, model_id=log.model_id, predictor=predictor, **options)
+        log.params(params)
+        log.dataset("calibration", predictor.ledger.rows["fingerprint"])
+        if predictor.candidates is not None:
+            log.table(predictor.candidates, f"{log.free_folder('auto')}/candidates.json")
+        if report is not None:
+            write_report(log, report, plots)
+    if registered_model_name is not None:
+        version = mlflow.register_model(info.model_uri, registered_model_name, tags=tags)
+        info.registered_model_version = version.version
+    return info
+
+
+def log_report(report: Report, model_id: str | None = None, plots: bool = True) -> None:
+    """Log a report in the active run, or in a run of its own, and on the model ``model_id``."""
+    with in_run("evaluate") as run_id:
+        log = RunLog(run_id, model_id)
+        log.params(settings(report.predictor))
+        write_report(log, report, plots)
+
+
+def write_report(log: RunLog, report: Report, plots: bool) -> None:
+    """Log the report's rows as a dataset, its metrics, its table and its figures."""
+    dataset = log.dataset("evaluation", report.outcomes.columns["fingerprint"])
+    log.metrics(report.finite_metrics | group_metrics(report), dataset)
+    write_artifacts(log, report, plots)
+
+
+def write_artifacts(log: RunLog, report: Report, plots: bool) -> list[str]:
+    """Log the table by group and the figures. Gives their paths."""
+    folder = log.free_folder("report")
+    paths = [f"{folder}/groups.json"]
+    log.table(report.groups, paths[0])
+    for kind in report.plot_kinds if plots else ():
+        paths.append(f"{folder}/{kind}.png")
+        log.figure(lambda ax, kind=kind: report.plot(kind, ax), paths[-1])  # type: ignore[misc]
+    return paths
+
+
+def group_metrics(report: Report) -> dict[str, float]:
+    """Each group's coverage, under keys such as ``group/class/RB/coverage_90``."""
+    table = report.groups.iloc[1:]
+    table = table[table.groupby("grouping")["rows"].transform("size") <= _MOST_GROUP_METRICS]
+    folders = [f"group/{key_part(a)}/{key_part(b)}" for a, b in zip(table["grouping"], table["group"], strict=True)]
+    return {
+        f"{folder}/{key}": float(value)
+        for key in (f"coverage_{suffix(level)}" for level in report.outcomes.levels)
+        for folder, value in zip(folders, np.asarray(table[key]), strict=True)
+    }

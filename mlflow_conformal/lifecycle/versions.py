@@ -1,0 +1,63 @@
+"""Find registered versions."""
+
+import re
+
+import mlflow
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+
+from mlflow_conformal.core.errors import ConformalError, blaming, listing
+from mlflow_conformal.flavor.connection import require_server
+
+_REGISTERED = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>\d+|latest)|@(?P<alias>[\w-]+))/?")
+
+
+def uri_of(version: ModelVersion) -> str:
+    """A URI that stays on this version, whatever happens to aliases."""
+    return f"models:/{version.name}/{version.version}"
+
+
+def registered_model(name: str) -> RegisteredModel:
+    """The registered model, with its aliases and tags as they are now."""
+    require_server()
+    with blaming(f"Looking up the registered model {name!r}"):
+        return mlflow.MlflowClient().get_registered_model(name)
+
+
+def holder(model: RegisteredModel, alias: str) -> str | None:
+    """The number of the version that has the alias."""
+    return str(model.aliases[alias]) if alias in model.aliases else None
+
+
+def require_holder(model: RegisteredModel, alias: str) -> str:
+    """Like ``holder``, but a missing alias is an error."""
+    number = holder(model, alias)
+    if number is None:
+        others = f"Its aliases are {listing(model.aliases)}." if model.aliases else "Promote a version first."
+        raise ConformalError(f"The model {model.name!r} has no alias {alias!r}. {others}")
+    return number
+
+
+def find_version(uri: str) -> ModelVersion | None:
+    """The version that a URI means now; None if it is not a URI of the registry."""
+    match = _REGISTERED.fullmatch(str(uri))
+    if match is None:
+        return None
+    model, number = registered_model(match["name"]), match["version"]
+    client = mlflow.MlflowClient()
+    if match["alias"]:
+        number = require_holder(model, match["alias"])
+    elif number == "latest":
+        number = max((int(version.version) for version in model.latest_versions or ()), default=1)
+    with blaming(f"Looking up {uri}"):
+        return client.get_model_version(model.name, str(number))
+
+
+def require_version(uri: str) -> ModelVersion:
+    """Like ``find_version``, but other URIs are an error."""
+    version = find_version(uri)
+    if version is None:
+        raise ConformalError(
+            f"{uri!r} is not a registered version, such as models:/price/4 or "
+            "models:/price@champion. Log the model with registered_model_name."
+        )
+    return version

@@ -1,0 +1,100 @@
+"""A predictor as a JSON tree that points to arrays, MLflow models and the user's objects."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.parts import Part
+from mlflow_conformal.models.pyfunc import ModelFolder
+
+# Importing the predictors registers every kind of part.
+from mlflow_conformal.predictors import classifier, regressor  # noqa: F401
+
+
+@dataclass
+class Contents:
+    """What the tree points to, by position."""
+
+    arrays: list[Array] = field(default_factory=list)
+    folders: list[ModelFolder] = field(default_factory=list)
+    objects: list[Any] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._places: dict[int, int] = {}
+
+    def _place(self, value: Any, shelf: list[Any]) -> int:
+        """Shelve each object once, so that shared ones stay shared."""
+        if id(value) not in self._places:
+            self._places[id(value)] = len(shelf)
+            shelf.append(value)
+        return self._places[id(value)]
+
+    def encode(self, value: Any) -> Any:
+        """The tree of ``value``. Anything but a list or scalar is an object with one tag."""
+        if isinstance(value, np.generic | os.PathLike):
+            value = value.item() if isinstance(value, np.generic) else os.fspath(value)
+        kind = type(value)
+        if value is None or kind in (bool, int, str):
+            return value
+        if kind is float:
+            return value if math.isfinite(value) else {"float": str(value)}
+        if kind is list:
+            return [self.encode(item) for item in value]
+        if kind is tuple:
+            return {"tuple": self.encode(list(value))}
+        if kind is dict:
+            return {"dict": [[self.encode(key), self.encode(item)] for key, item in value.items()]}
+        if kind is pd.Timestamp:
+            return {"timestamp": value.isoformat()}
+        if kind is np.ndarray:
+            if value.dtype == object:
+                return {"labels": self.encode(value.tolist())}
+            return {"array": self._place(value, self.arrays)}
+        if kind is ModelFolder:
+            return {"mlflow_model": self._place(value, self.folders)}
+        if isinstance(value, Part) and value.kind_name:
+            if id(value) in self._places:
+                return {"same": self._places[id(value)]}
+            state = {name: self.encode(item) for name, item in value.state().items()}
+            self._place(value, self.parts)
+            return {"part": {"kind": value.kind_name, "state": state}}
+        return {"object": self._place(value, self.objects)}
+
+    def decode(self, tree: Any) -> Any:
+        """The inverse of ``encode``."""
+        if isinstance(tree, list):
+            return [self.decode(item) for item in tree]
+        if not isinstance(tree, dict):
+            return tree
+        [(tag, body)] = tree.items()
+        shelves: dict[str, list[Any]] = {
+            "array": self.arrays,
+            "mlflow_model": self.folders,
+            "object": self.objects,
+            "same": self.parts,
+        }
+        if tag in shelves:
+            return shelves[tag][body]
+        if tag != "part":
+            return _BUILDERS[tag](self.decode(body))
+        if body["kind"] not in Part.kinds:
+            raise ConformalError(f"The model has an unknown part, {body['kind']!r}. Upgrade this package.")
+        state = {name: self.decode(item) for name, item in body["state"].items()}
+        self.parts.append(Part.kinds[body["kind"]].restore(state))
+        return self.parts[-1]
+
+
+_BUILDERS: dict[str, Any] = {
+    "float": float,
+    "tuple": tuple,
+    "dict": dict,
+    "timestamp": pd.Timestamp,
+    "labels": lambda items: np.array(items, dtype=object),
+}
