@@ -14,9 +14,9 @@ from .evaluation.report import evaluate as evaluate
 from .flavor.loading import load_model as load_model
 from .flavor.saving import save_model as save_model
 from .lifecycle.comparison import compare as compare
-from .lifecycle.moves import history as history
 from .lifecycle.monitor import Check as Check
 from .lifecycle.monitor import check as check
+from .lifecycle.moves import history as history
 from .lifecycle.recalibration import recalibrate as recalibrate
 from .lifecycle.registry import Promotion as Promotion
 from .lifecycle.registry import promote as promote
@@ -46,6 +46,6 @@ from .signals.mondrian import ByClass as ByClass
 from .signals.mondrian import Groups as Groups
 from .signals.quantiles import CQR as CQR
 from .signals.quantiles import LeafQuantiles as LeafQuantiles
-from .signals.quantiles import ResidualQuantiles as ResidualQuantiles
 from .signals.quantiles import TreeQuantiles as TreeQuantiles
+from .signals.residuals import ResidualQuantiles as ResidualQuantiles
 from .signals.weights import DensityRatio as DensityRatio

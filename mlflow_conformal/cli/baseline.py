@@ -51,10 +51,21 @@ def baseline(X: pd.DataFrame, y: pd.Series, task: str, seed: int) -> Any:
             [
                 part.to_numpy(float, na_value=np.nan)
                 for _, days in frame.items()
-                for part in (days.dt.year + days.dt.dayofyear / 367, days.dt.month, days.dt.weekday, days.dt.hour)
+                for part in (
+                    days.dt.year + days.dt.dayofyear / 367,
+                    days.dt.month,
+                    days.dt.weekday,
+                    days.dt.hour,
+                )
             ]
         )
     )
-    codes = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2)
-    steps = [("numbers", "passthrough", numbers), ("texts", codes, texts), ("dates", calendar, dates)]
+    codes = OrdinalEncoder(
+        handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2
+    )
+    steps = [
+        ("numbers", "passthrough", numbers),
+        ("texts", codes, texts),
+        ("dates", calendar, dates),
+    ]
     return make_pipeline(ColumnTransformer([step for step in steps if step[2]]), forest)

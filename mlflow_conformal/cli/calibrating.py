@@ -26,7 +26,6 @@ from mlflow_conformal.lifecycle.runs import RunLog, in_run
 from mlflow_conformal.lifecycle.tracking import log_model
 
 
-
 def _connect(experiment: str | None, register: str | None) -> None:
     """Fail now, rather than after the work, if the results cannot be stored."""
     require_server()
@@ -36,7 +35,9 @@ def _connect(experiment: str | None, register: str | None) -> None:
         mlflow.set_experiment(experiment)
 
 
-def _log(report: Report, register: str | None, target: str, flags: dict[str, Any], **options: Any) -> dict[str, Any]:
+def _log(
+    report: Report, register: str | None, target: str, flags: dict[str, Any], **options: Any
+) -> dict[str, Any]:
     with in_run(f"calibrate {register or target}") as run_id:
         info = log_model(
             report.predictor,
@@ -56,13 +57,10 @@ def _log(report: Report, register: str | None, target: str, flags: dict[str, Any
 
 
 def _next_steps(uri: str) -> str:
-    return f"Logged {uri}. To serve it:\n  {with_store(f'mlflow models serve -m {shlex.quote(uri)} --env-manager local')}"
-
-
-def with_store(command: str) -> str:
-    """A command of MLflow's own, pointed at our store unless the environment already is."""
-    default = mlflow.get_tracking_uri() == DEFAULT_STORE
-    return f"MLFLOW_TRACKING_URI={DEFAULT_STORE} {command}" if default else command
+    # MLflow's own commands need telling where our default store is.
+    store = f"MLFLOW_TRACKING_URI={DEFAULT_STORE} " * (mlflow.get_tracking_uri() == DEFAULT_STORE)
+    command = f"{store}mlflow models serve -m {shlex.quote(uri)} --env-manager local"
+    return f"Logged {uri}. To serve it:\n  {command}"
 
 
 def calibrate(
@@ -79,13 +77,19 @@ def calibrate(
     levels = [float(level) for level in as_levels(confidence or 0.9)]
     method = Method(**{field.name: options.pop(field.name) for field in fields(Method)})
     _connect(experiment, register)
-    bench = Workbench(console, file_options=pop_file_options(options), named=method.columns(), **options)
+    bench = Workbench(
+        console, file_options=pop_file_options(options), named=method.columns(), **options
+    )
     predictor = bench.calibrate(method, levels[0], shift)
     X, y = bench.rows("test")
     with console.step("Evaluating and logging"):
-        report = evaluate(predictor, X, y, levels, {name: X[name] for name in bench.groups if name in X})
+        report = evaluate(
+            predictor, X, y, levels, {name: X[name] for name in bench.groups if name in X}
+        )
         flags = {"data": bench.data.name, "target": bench.target, "seed": bench.seed}
-        facts = _log(report, register, bench.target, flags, threshold_column=threshold_column, plots=plots)
+        facts = _log(
+            report, register, bench.target, flags, threshold_column=threshold_column, plots=plots
+        )
     for level in as_levels(levels):
         if share := report.metrics[f"unbounded_rate_{suffix(level)}"]:
             needed = describe(predictor, float(level)).rows_needed
@@ -94,7 +98,9 @@ def calibrate(
                 f"needs {needed} calibration rows in each category. See `inspect`."
             )
     method_line = describe(predictor).summary
-    tried = [] if predictor.candidates is None else [f"Methods tried:{as_text(predictor.candidates)}"]
+    tried = (
+        [] if predictor.candidates is None else [f"Methods tried:{as_text(predictor.candidates)}"]
+    )
     console.show(
         *tried,
         f"{method_line}\n{report}",
@@ -121,16 +127,22 @@ def compare(
     specs = read_variants(variant, variants)
     _connect(experiment, register)
     saved = {name: load(spec) for name, spec in specs.items() if isinstance(spec, str)}
-    predictors, target = {name: loaded.predictor for name, loaded in saved.items()}, options["target"]
+    predictors, target = (
+        {name: loaded.predictor for name, loaded in saved.items()},
+        options["target"],
+    )
     if saved and len(saved) == len(specs):  # Nothing to calibrate, so every row is a test row.
         data = options["test"] or options["data"]
         X, y = read_labelled(next(iter(saved.values())), list(predictors.values()), data, options)
         groups = options["groups"]
     else:
-        named = [name for spec in specs.values() if isinstance(spec, Method) for name in spec.columns()]
+        named = [
+            name for spec in specs.values() if isinstance(spec, Method) for name in spec.columns()
+        ]
         bench = Workbench(console, file_options=pop_file_options(options), named=named, **options)
         for name, spec in (specs or usual_variants(str(bench.task), bench.has_votes)).items():
             if isinstance(spec, Method):
+                console.note(f"Variant {name}")
                 predictors[name] = bench.calibrate(spec, confidence)
         X, y = bench.rows("test")
         groups = {name: X[name] for name in bench.groups if name in X}
@@ -140,5 +152,7 @@ def compare(
     if register and result.best:
         facts = _log(result.reports[result.best], register, target, {"variant": result.best})
         steps = [_next_steps(facts["model_uri"])]
-    console.show(result, *steps, **facts | {"run_id": result.run_id}, best=result.best, table=result.table)
+    console.show(
+        result, *steps, **facts | {"run_id": result.run_id}, best=result.best, table=result.table
+    )
     return 0 if result.best else FAILED

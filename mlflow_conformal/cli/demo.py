@@ -33,24 +33,47 @@ def demo(console: Console) -> None:
     _show(console, "demo-tumours", classifier, X, cancer.target_names[cancer.target], {})
     forest = RandomForestRegressor(min_samples_leaf=3, random_state=0)
     regressor = ConformalRegressor(forest, difficulty="variance", bounds=(0, None))
-    _show(console, "demo-diabetes", regressor, diabetes.data, diabetes.target, {"quantiles": [0.5], "thresholds": [300]})
+    _show(
+        console,
+        "demo-diabetes",
+        regressor,
+        diabetes.data,
+        diabetes.target,
+        {"quantiles": [0.5], "thresholds": [300]},
+    )
     ours = shutil.which("mlflow", path=sysconfig.get_path("scripts")) or "mlflow"
     command = "mlflow" if shutil.which("mlflow") == ours else shlex.quote(ours)
-    store = mlflow.get_tracking_uri()
-    where = f"run\n  {command} ui --backend-store-uri {store}\nand open http://127.0.0.1:5000"
-    console.show(f"\nTo see the runs, plots and models in the MLflow UI, {where if store == DEFAULT_STORE else 'open your tracking server'}.")
+    how = "open your tracking server's page."
+    if not mlflow.get_tracking_uri().startswith(("http", "databricks")):
+        store = (
+            "$MLFLOW_TRACKING_URI" if mlflow.get_tracking_uri() != DEFAULT_STORE else DEFAULT_STORE
+        )
+        how = f"run\n  {command} ui --backend-store-uri {store}\nand open http://127.0.0.1:5000"
+    console.show(f"\nTo see the runs, plots and models in the MLflow UI, {how}")
 
 
-def _show(console: Console, name: str, predictor: ConformalPredictor[Any], X: Any, y: Any, params: dict[str, Any]) -> None:
+def _show(
+    console: Console,
+    name: str,
+    predictor: ConformalPredictor[Any],
+    X: Any,
+    y: Any,
+    params: dict[str, Any],
+) -> None:
     X_train, X_rest, y_train, y_rest = train_test_split(X, y, train_size=0.4, random_state=0)
     X_cal, X_test, y_cal, y_test = train_test_split(X_rest, y_rest, train_size=0.5, random_state=0)
-    with console.step(f"\N{BLACK RIGHT-POINTING TRIANGLE} {name}: training, calibrating and registering"):
+    with console.step(
+        f"\N{BLACK RIGHT-POINTING TRIANGLE} {name}: training, calibrating and registering"
+    ):
         predictor.model.fit(X_train, y_train)
         report = evaluate(predictor.calibrate(X_cal, y_cal), X_test, y_test)
         info = log_model(predictor, report=report, registered_model_name=name)
     console.show(f"\n{report}\n")
     uri = f"models:/{name}/{info.registered_model_version}"
-    request = {"dataframe_records": X_test.head(1).to_dict("records"), "params": {"confidence": 0.9} | params}
+    request = {
+        "dataframe_records": X_test.head(1).to_dict("records"),
+        "params": {"confidence": 0.9} | params,
+    }
     console.note(f"Starting: mlflow models serve -m {uri} --env-manager local")
     with serving(uri) as server:
         [reply] = server.ask(request)

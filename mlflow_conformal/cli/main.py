@@ -34,7 +34,9 @@ def _together(*decorators: Decorator) -> Decorator:
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _alias = click.option("--alias", default="champion", show_default=True, help="The alias to move.")
-_groups = click.option("--groups", multiple=True, metavar="COL", help="Also judge each value of this column.")
+_groups = click.option(
+    "--groups", multiple=True, metavar="COL", help="Also judge each value of this column."
+)
 _confidence = click.option("--confidence", type=float, help="The level.  [default: the model's]")
 _file_options = _together(
     click.option("--encoding", help="The file's encoding, if not UTF-8, UTF-16 or Windows-1252."),
@@ -50,16 +52,26 @@ _labelled = _together(
 _workbench = _together(
     click.argument("data", type=_FILE),
     click.option("--target", required=True, metavar="COL", help="The label column."),
-    click.option("--model", metavar="URI", help="An MLflow model, or column:NAME.  [default: train a forest]"),
+    click.option(
+        "--model", metavar="URI", help="An MLflow model, or column:NAME.  [default: train a forest]"
+    ),
     click.option("--test", type=_FILE, help="Rows to evaluate on.  [default: hold out a quarter]"),
     click.option("--train", type=_FILE, help="The model's training rows."),
-    click.option("--task", type=click.Choice(["regression", "classification"]), help="[default: inferred]"),
+    click.option(
+        "--task", type=click.Choice(["regression", "classification"]), help="[default: inferred]"
+    ),
     click.option("--drop", multiple=True, metavar="COL", help="Leave this column out."),
     click.option("--text", multiple=True, metavar="COL", help="Read this column as text."),
     click.option("--min", "low", type=float, help="The least possible target."),
     click.option("--max", "high", type=float, help="The greatest possible target."),
     _groups,
-    click.option("--seed", default=0, show_default=True, type=click.IntRange(0, 2**31), help="For splits and training."),
+    click.option(
+        "--seed",
+        default=0,
+        show_default=True,
+        type=click.IntRange(0, 2**31),
+        help="For splits and training.",
+    ),
     click.option("--register", metavar="NAME", help="Register the result under this name."),
     click.option("--experiment", metavar="NAME", help="The MLflow experiment to log in."),
 )
@@ -80,7 +92,9 @@ def _run(job: str, /, **options: Any) -> None:
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         module, function = job.split(".")
         try:
-            status = getattr(import_module(f"{__package__}.{module}"), function)(Console(out, as_json), **options)
+            status = getattr(import_module(f"{__package__}.{module}"), function)(
+                Console(out, as_json), **options
+            )
         except BrokenPipeError:  # As with `| head`.
             raise
         except (ConformalError, MlflowException, OSError) as error:
@@ -112,21 +126,43 @@ def demo() -> None:
 
 @main.command()
 @_workbench
-@click.option("--confidence", type=float, multiple=True, help="Levels to report; the first is served.  [default: 0.9]")
+@click.option(
+    "--confidence",
+    type=float,
+    multiple=True,
+    help="Levels to report; the first is served.  [default: 0.9]",
+)
 @click.option(
     "--nonconformity",
     metavar="NAME",
-    help="absolute, signed, relative, cqr, cqr_leaves or cqr_residuals; hinge, margin, aps, raps, saps or top_k.",
+    help="absolute, signed, relative, cqr, cqr_leaves or cqr_residuals; "
+    "hinge, margin, aps, raps, saps or top_k.",
 )
-@click.option("--difficulty", metavar="NAME", help="knn, knn:distance, knn:residual, variance, model or column:NAME.")
-@click.option("--mondrian", metavar="SPEC", help="class, prediction:N, difficulty:N or column:NAME.")
-@click.option("--min-size", type=int, metavar="N", help="Pool the column's values that have fewer rows.")
-@click.option("--quantile-models", nargs=2, metavar="LOW HIGH", help="For CQR: two URIs, or column:NAME.")
-@click.option("--cv", metavar="SPEC", help="No calibration set: N folds, loo, oob, bootstrap:N or enbpi:BLOCK.")
+@click.option(
+    "--difficulty",
+    metavar="NAME",
+    help="knn, knn:distance, knn:residual, variance, model or column:NAME.",
+)
+@click.option(
+    "--mondrian", metavar="SPEC", help="class, prediction:N, difficulty:N or column:NAME."
+)
+@click.option(
+    "--min-size", type=int, metavar="N", help="Pool the column's values that have fewer rows."
+)
+@click.option(
+    "--quantile-models", nargs=2, metavar="LOW HIGH", help="For CQR: two URIs, or column:NAME."
+)
+@click.option(
+    "--cv",
+    metavar="SPEC",
+    help="No calibration set: N folds, loo, oob, bootstrap:N or enbpi:BLOCK.",
+)
 @click.option("--weights", metavar="COL", help="A column of weights for covariate shift.")
 @click.option("--shift", type=_FILE, help="Unlabelled target rows to learn such weights from.")
 @click.option("--auto", is_flag=True, help="Choose the score, difficulty and categories.")
-@click.option("--threshold-column", metavar="COL", help="Serve per-row thresholds from this column.")
+@click.option(
+    "--threshold-column", metavar="COL", help="Serve per-row thresholds from this column."
+)
 @click.option("--plots/--no-plots", default=True, help="Whether to log figures.")
 @_file_options
 @_json
@@ -138,7 +174,12 @@ def calibrate(**options: Any) -> None:
 @main.command()
 @_workbench
 @click.option("--confidence", type=float, default=0.9, show_default=True, help="The level.")
-@click.option("--variant", multiple=True, metavar="SPEC", help="Such as difficulty=knn,mondrian=prediction:5; or a URI.")
+@click.option(
+    "--variant",
+    multiple=True,
+    metavar="SPEC",
+    help="Such as difficulty=knn,mondrian=prediction:5; or a URI.",
+)
 @click.option("--variants", type=_FILE, help="A YAML or JSON file that maps names to variants.")
 @_file_options
 @_json
@@ -151,11 +192,24 @@ def compare(**options: Any) -> None:
 @click.argument("uri")
 @click.argument("data", type=_FILE)
 @_confidence
-@click.option("--quantile", type=float, multiple=True, metavar="P", help="Add the threshold at this level.")
-@click.option("--threshold", type=float, multiple=True, metavar="T", help="Add p-values for this target value.")
+@click.option(
+    "--quantile", type=float, multiple=True, metavar="P", help="Add the threshold at this level."
+)
+@click.option(
+    "--threshold",
+    type=float,
+    multiple=True,
+    metavar="T",
+    help="Add p-values for this target value.",
+)
 @click.option("--smoothing", is_flag=True, help="Break ties at random.")
 @click.option("--keep", multiple=True, metavar="COL", help="Carry this column into the output.")
-@click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="A .csv, .tsv, .parquet or .jsonl file.  [default: print CSV]")
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A .csv, .tsv, .parquet or .jsonl file.  [default: print CSV]",
+)
 @_file_options
 def predict(**options: Any) -> None:
     """Answer each row of DATA with the model at URI."""
@@ -167,9 +221,20 @@ def predict(**options: Any) -> None:
 @_alias
 @_confidence
 @_groups
-@click.option("--tolerance", type=float, help="How far coverage may fall short.  [default: half the error rate]")
-@click.option("--margin", default=0.05, show_default=True, help="How much less efficient than the holder it may be.")
-@click.option("--max-unbounded", default=0.02, show_default=True, help="The largest share of unbounded rows.")
+@click.option(
+    "--tolerance",
+    type=float,
+    help="How far coverage may fall short.  [default: half the error rate]",
+)
+@click.option(
+    "--margin",
+    default=0.05,
+    show_default=True,
+    help="How much less efficient than the holder it may be.",
+)
+@click.option(
+    "--max-unbounded", default=0.02, show_default=True, help="The largest share of unbounded rows."
+)
 @click.option("--dry-run", is_flag=True, help="Decide, but change nothing.")
 @_file_options
 @_json
@@ -192,8 +257,15 @@ def check(**options: Any) -> None:
 
 @main.command()
 @_labelled
-@click.option("--window", type=int, metavar="N", help="Add to the scores and keep the last N.  [default: replace]")
-@click.option("--adapt", default=0.0, metavar="STEP", help="Adapt the level row by row; 0.005 is usual.")
+@click.option(
+    "--window",
+    type=int,
+    metavar="N",
+    help="Add to the scores and keep the last N.  [default: replace]",
+)
+@click.option(
+    "--adapt", default=0.0, metavar="STEP", help="Adapt the level row by row; 0.005 is usual."
+)
 @click.option("--register", metavar="NAME", help="[default: the parent's name]")
 @_file_options
 @_json

@@ -45,7 +45,11 @@ class Method:
     def parse(cls, spec: Any) -> Self:
         """From ``difficulty=knn,mondrian=class``, ``standard``, ``auto``, or a mapping."""
         if isinstance(spec, str):
-            pairs = [part.strip().partition("=") for part in spec.split(",") if part.strip() != "standard"]
+            pairs = [
+                part.strip().partition("=")
+                for part in spec.split(",")
+                if part.strip() != "standard"
+            ]
             spec = {key: value or "true" for key, _, value in pairs}
         if not isinstance(spec, dict | None):
             raise ConformalError(f"A variant must be a URI or a mapping of flags, not {spec!r}.")
@@ -64,15 +68,20 @@ class Method:
 
     def arguments(self, task: str, has_votes: bool) -> dict[str, Any]:
         """The predictor's constructor arguments, for the flags that were given."""
-        difficulty, of = self._difficulty(), "difficulty"
+        difficulty: Any = self._difficulty()
+        of: Any = "difficulty"
         if task == "classification" and difficulty is not None:
             if not (self.mondrian or "").startswith("difficulty"):
-                raise ConformalError("A classifier uses --difficulty only with --mondrian difficulty:N.")
+                raise ConformalError(
+                    "A classifier uses --difficulty only with --mondrian difficulty:N."
+                )
             difficulty, of = None, difficulty
         elif difficulty is None:
             of = "variance" if has_votes else "knn"
         found = {
-            "nonconformity": CQR(*map(column_or, self.quantile_models)) if self.quantile_models else self.nonconformity,
+            "nonconformity": CQR(*map(column_or, self.quantile_models))
+            if self.quantile_models
+            else self.nonconformity,
             "difficulty": difficulty,
             "mondrian": self._mondrian(of),
             "cv": self._cv(),
@@ -89,7 +98,10 @@ class Method:
     def _mondrian(self, difficulty: Any) -> Any:
         name, _, detail = (self.mondrian or "").partition(":")
         if name == "column" and detail:
-            return Groups(detail, None if self.min_size is None else _number(self.min_size, "--min-size", "30"))
+            return Groups(
+                detail,
+                None if self.min_size is None else _number(self.min_size, "--min-size", "30"),
+            )
         if self.min_size is not None:
             raise ConformalError("--min-size goes with --mondrian column:NAME.")
         if name in ("prediction", "difficulty"):
@@ -97,7 +109,8 @@ class Method:
             return Bins(difficulty if name == "difficulty" else name, n_bins)
         if self.mondrian not in (None, "class"):
             raise ConformalError(
-                f"--mondrian takes class, prediction:N, difficulty:N or column:NAME, not {self.mondrian!r}."
+                "--mondrian takes class, prediction:N, difficulty:N or column:NAME, "
+                f"not {self.mondrian!r}."
             )
         return ByClass() if self.mondrian else None
 
@@ -119,10 +132,14 @@ def read_variants(flags: tuple[str, ...], file: Path | None) -> dict[str, Method
         with blaming(f"Reading {file}"):
             specs = yaml.safe_load(file.read_bytes())
         if not isinstance(specs, dict):
-            raise ConformalError(f"{file} must map names to variants, as in 'knn: {{difficulty: knn}}'.")
+            raise ConformalError(
+                f"{file} must map names to variants, as in 'knn: {{difficulty: knn}}'."
+            )
     specs |= {flag: flag for flag in flags}
     return {
-        str(name): spec if isinstance(spec, str) and "/" in spec and "=" not in spec else Method.parse(spec)
+        str(name): spec
+        if isinstance(spec, str) and "/" in spec and "=" not in spec
+        else Method.parse(spec)
         for name, spec in specs.items()
     }
 

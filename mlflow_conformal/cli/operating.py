@@ -16,14 +16,22 @@ from mlflow_conformal.flavor.loading import NotConformalError, load
 from mlflow_conformal.lifecycle import monitor, recalibration, registry
 from mlflow_conformal.lifecycle.moves import moves_of
 from mlflow_conformal.lifecycle.runs import PREFIX
-from mlflow_conformal.lifecycle.versions import find_version, holder, registered_model, require_version, uri_of
+from mlflow_conformal.lifecycle.versions import (
+    find_version,
+    holder,
+    registered_model,
+    require_version,
+    uri_of,
+)
 
 
 def promote(console: Console, uri: str, data: Path, **options: Any) -> int:
     """Run the gate, and move the alias on ``pass``."""
     version, rivals = require_version(uri), []
     if (number := holder(registered_model(version.name), options["alias"])) is not None:
-        with suppress(NotConformalError):  # The holder may read columns that the challenger does not.
+        with suppress(
+            NotConformalError
+        ):  # The holder may read columns that the challenger does not.
             rivals.append(load(f"models:/{version.name}/{number}").predictor)
     X, y = read_labelled(load(uri_of(version)), rivals, data, options)
     result = registry.promote(uri_of(version), X, y, **options)
@@ -37,12 +45,17 @@ def check(console: Console, uri: str, data: Path, **options: Any) -> int:
     uri = uri_of(require_version(uri))
     X, y = read_labelled(load(uri), [], data, options)
     result = monitor.check(uri, X, y, **options)
-    facts = {name: getattr(result, name) for name in ("alarm", "over_covers", "reasons", "counted", "run_id")}
+    facts = {
+        name: getattr(result, name)
+        for name in ("alarm", "over_covers", "reasons", "counted", "run_id")
+    }
     console.show(result, model_uri=uri, **facts, metrics=result.report.finite_metrics)
     return FAILED if result.alarm else 0
 
 
-def recalibrate(console: Console, uri: str, data: Path, register: str | None, **options: Any) -> None:
+def recalibrate(
+    console: Console, uri: str, data: Path, register: str | None, **options: Any
+) -> None:
     """Log a version with new scores."""
     version = find_version(uri)
     uri, name = (uri, register) if version is None else (uri_of(version), register or version.name)
@@ -66,16 +79,35 @@ def inspect(console: Console, uri: str, confidence: float | None) -> None:
     version = find_version(uri)
     uri = uri if version is None else uri_of(version)
     served = load(uri).served
-    description = describe(served.predictor, served.confidence if confidence is None else confidence)
+    description = describe(
+        served.predictor, served.confidence if confidence is None else confidence
+    )
     standing, parts = {"confidence": str(served.confidence)}, []
     if version is not None:
         model = registered_model(version.name)
         standing |= {"aliases": ", ".join(version.aliases) or "none"}
-        standing |= {k: version.tags[f"{PREFIX}.{k}"] for k in ("parent", "gate", "last_check") if f"{PREFIX}.{k}" in version.tags}
-        moves = [{"alias": alias} | asdict(move) for alias in model.aliases for move in moves_of(model, alias)]
+        standing |= {
+            k: version.tags[f"{PREFIX}.{k}"]
+            for k in ("parent", "gate", "last_check")
+            if f"{PREFIX}.{k}" in version.tags
+        }
+        moves = [
+            {"alias": alias} | asdict(move)
+            for alias in model.aliases
+            for move in moves_of(model, alias)
+        ]
         if moves:
-            parts = ["Moves of its model's aliases:" + as_text(pd.DataFrame(moves).fillna("none")[["time", "alias", "action", "previous", "version"]])]
-    lines = "\n".join(printable(f"  {key.replace('_', ' '):<17}{value}") for key, value in standing.items())
+            parts = [
+                "Moves of its model's aliases:"
+                + as_text(
+                    pd.DataFrame(moves).fillna("none")[
+                        ["time", "alias", "action", "previous", "version"]
+                    ]
+                )
+            ]
+    lines = "\n".join(
+        printable(f"  {key.replace('_', ' '):<17}{value}") for key, value in standing.items()
+    )
     console.show(
         f"{printable(uri)}\n{lines}",
         description,

@@ -60,7 +60,10 @@ def predict(
         reported = time.monotonic()
         for chunk in reader.chunks(data):
             copies = {COPY + name: name for name in keep}
-            kept, X = chunk[list(copies)].rename(columns=copies), features(predictor, chunk.drop(columns=list(copies)), keep)
+            kept, X = (
+                chunk[list(copies)].rename(columns=copies),
+                features(predictor, chunk.drop(columns=list(copies)), keep),
+            )
             for run in pieces(len(chunk), PIECE_CELLS // question.cells_a_row(predictor)):
                 reply = served.reply(X.iloc[run], question)
                 statuses.update(reply["status"].tolist())

@@ -61,7 +61,9 @@ def running(*arguments: str, seconds: float = 120) -> Iterator[Server]:
             while not _is_healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
-                    raise ConformalError(f"The server did not start:\n{log.read()[-3000:].decode(errors='replace')}")
+                    raise ConformalError(
+                        f"The server did not start:\n{log.read()[-3000:].decode(errors='replace')}"
+                    )
                 time.sleep(0.1)
             yield Server(url, process.pid)
         finally:
@@ -79,4 +81,6 @@ def _is_healthy(url: str) -> bool:
 
 def serving(model_uri: str, *options: str, seconds: float = 120) -> Any:
     """``mlflow models serve``, in this environment unless ``options`` name another manager."""
-    return running("models", "serve", "-m", model_uri, "--env-manager", "local", *options, seconds=seconds)
+    return running(
+        "models", "serve", "-m", model_uri, "--env-manager", "local", *options, seconds=seconds
+    )

@@ -45,7 +45,9 @@ def reader_for(
     return Reader(list(types), types, only_required=named, **options)
 
 
-def features(predictor: ConformalPredictor[Any], table: pd.DataFrame, others: Iterable[str]) -> pd.DataFrame:
+def features(
+    predictor: ConformalPredictor[Any], table: pd.DataFrame, others: Iterable[str]
+) -> pd.DataFrame:
     """For a model calibrated on an array, the columns that serve no other purpose."""
     return table if predictor.schema.columns is not None else table.drop(columns=list(others))
 
@@ -53,7 +55,7 @@ def features(predictor: ConformalPredictor[Any], table: pd.DataFrame, others: It
 def read_labelled(
     loaded: Loaded, others: list[ConformalPredictor[Any]], data: Path, options: dict[str, Any]
 ) -> tuple[pd.DataFrame, pd.Series]:
-    """The rows and labels of a file. ``options`` loses the flags for reading, and gets its groups."""
+    """The rows and labels of a file. ``options`` loses the reader's flags, and gets groups."""
     target = options.pop("target") or (loaded.metadata.metadata or {}).get("target")
     if target is None:
         raise ConformalError("Name the label column with --target.")

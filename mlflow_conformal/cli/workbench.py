@@ -22,7 +22,6 @@ from mlflow_conformal.files.reading import Reader
 from mlflow_conformal.models.base import Model
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.predictors.auto import auto_calibrate
-from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.predictors.classifier import ConformalClassifier
 from mlflow_conformal.predictors.members import as_model
 from mlflow_conformal.predictors.regressor import ConformalRegressor
@@ -57,7 +56,9 @@ class Workbench:
     def __post_init__(self) -> None:
         self.given: Model | None = None if self.model is None else as_model(column_or(self.model))
         with self.console.step(f"Reading {self.data}"):
-            self.table = self._reader(self._declared()).read(self.data).drop(columns=list(self.drop))
+            self.table = (
+                self._reader(self._declared()).read(self.data).drop(columns=list(self.drop))
+            )
         self.task = self.task or self._infer_task()
         self._check_targets(self.table)
         self.parts = self._split()
@@ -77,9 +78,17 @@ class Workbench:
 
     def _reader(self, known: dict[str, ColumnType]) -> Reader:
         own = getattr(getattr(self.given, "estimator", None), "feature_names_in_", ())
-        required = [self.target, *self.named, *self.groups, *self.text, *getattr(self.given, "names", ())]
+        required = [
+            self.target,
+            *self.named,
+            *self.groups,
+            *self.text,
+            *getattr(self.given, "names", ()),
+        ]
         required += self.drop
-        return Reader(required, known, also=list(own), infer_dates=self.given is None, **self.file_options)
+        return Reader(
+            required, known, also=list(own), infer_dates=self.given is None, **self.file_options
+        )
 
     def read_other(self, path: Path, labelled: bool = True) -> pd.DataFrame:
         """Another file, with the columns and types of the first."""
@@ -87,7 +96,9 @@ class Workbench:
         known = Schema.of(table).types
         if labelled and self.task == "classification" and known[self.target].kind != "text":
             known |= kinds([self.target], "label")
-        other = Reader(list(table), known, only_required=True, **self.file_options).read(path)[list(table)]
+        other = Reader(list(table), known, only_required=True, **self.file_options).read(path)[
+            list(table)
+        ]
         if labelled:
             self._check_targets(other)
         return other
@@ -116,15 +127,25 @@ class Workbench:
     def _split(self) -> dict[str, pd.DataFrame]:
         files = {"train": self.train, "test": self.test}
         parts = {name: self.read_other(path) for name, path in files.items() if path is not None}
-        shares = {"test": 1, "train": 2 if self.given is None else 0, "calibration": 1 if self.given is None and self.train is None else 3}
+        shares = {
+            "test": 1,
+            "train": 2 if self.given is None else 0,
+            "calibration": 1 if self.given is None and self.train is None else 3,
+        }
         shares = {name: share for name, share in shares.items() if share and name not in parts}
         if len(self.table) < _FEWEST_ROWS and len(shares) > 1:
-            raise ConformalError(f"{self.data} has {count(len(self.table))}: too few to hold some out.")
+            raise ConformalError(
+                f"{self.data} has {count(len(self.table))}: too few to hold some out."
+            )
         order = generator(self.seed, "table").permutation(len(self.table))
         ends = np.cumsum(list(shares.values())) * len(order) // sum(shares.values())
         for name, rows in zip(shares, np.split(order, ends[:-1]), strict=True):
             parts[name] = self.table.iloc[np.sort(rows)]
-        sizes = [f"{len(parts[name]):,} {name}" for name in ("train", "calibration", "test") if name in parts]
+        sizes = [
+            f"{len(parts[name]):,} {name}"
+            for name in ("train", "calibration", "test")
+            if name in parts
+        ]
         self.console.note(f"Rows: {', '.join(sizes)}.")
         return parts
 
@@ -137,7 +158,10 @@ class Workbench:
     @property
     def has_votes(self) -> bool:
         """Whether the model is an ensemble."""
-        return self.given is None or len(getattr(getattr(self.given, "estimator", None), "estimators_", ())) > 1
+        return (
+            self.given is None
+            or len(getattr(getattr(self.given, "estimator", None), "estimators_", ())) > 1
+        )
 
     @cached_property
     def _features(self) -> list[str]:
@@ -150,9 +174,10 @@ class Workbench:
         with self.console.step(f"Training a random forest on {count(len(X))}"), blaming("Training"):
             return baseline(X, y, str(self.task), self.seed).fit(X, y)
 
-    def calibrate(self, method: Method, confidence: float, shift: Path | None = None) -> ConformalPredictor[Any]:
+    def calibrate(self, method: Method, confidence: float, shift: Path | None = None) -> Any:
         """A predictor by one method."""
-        options = method.arguments(str(self.task), self.has_votes) | {"random_state": self.seed}
+        options = method.arguments(str(self.task), self.has_votes)
+        options["random_state"] = self.seed
         if shift is not None:
             if method.weights:
                 raise ConformalError("Give --weights or --shift, not both.")
@@ -171,10 +196,14 @@ class Workbench:
             model = self.given or baseline(X[self._features], y, str(self.task), self.seed)
             X = X if self.given else X[list(dict.fromkeys([*self._features, *method.columns()]))]
             with self.console.step(f"Fitting and calibrating on {count(len(X))}"):
-                return kind(model, **options).fit(X, y)  # type: ignore[no-any-return]
-        model, train = self.given or self._trained, self.rows("train") if "train" in self.parts else None
+                return kind(model, **options).fit(X, y)
+        model, train = (
+            self.given or self._trained,
+            self.rows("train") if "train" in self.parts else None,
+        )
         X, y = self.rows("calibration")
-        with self.console.step(f"{'Choosing a method and calibrating' if method.auto else 'Calibrating'} on {count(len(X))}"):
+        doing = "Choosing a method and calibrating" if method.auto else "Calibrating"
+        with self.console.step(f"{doing} on {count(len(X))}"):
             if method.auto:
                 return auto_calibrate(model, X, y, train, confidence, task=self.task, **options)
-            return kind(model, **options).calibrate(X, y, train)  # type: ignore[no-any-return]
+            return kind(model, **options).calibrate(X, y, train)

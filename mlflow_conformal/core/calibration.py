@@ -164,7 +164,9 @@ class Calibration:
     def running(self, values: Array, step: Literal[1, -1] = 1) -> Array:
         """Cumulative sums of values aligned with the scores, begun anew in each category."""
         sums = np.zeros(len(self.scores))
-        for start, end in zip(self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True):
+        for start, end in zip(
+            self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True
+        ):
             values[start:end][::step].cumsum(out=sums[start:end][::step])
         return sums
 

@@ -56,7 +56,9 @@ class Categories:
         """The same categories with names in reading order: ``bin 2`` before ``bin 10``."""
 
         def key(name: str) -> tuple[bool, list[str]]:
-            return name in (MISSING, OTHER), [run.zfill(20) if run.isdigit() else run for run in re.split(r"(\d+)", name)]
+            return name in (MISSING, OTHER), [
+                run.zfill(20) if run.isdigit() else run for run in re.split(r"(\d+)", name)
+            ]
 
         names = sorted(self.names, key=key)
         return type(self)(self.among(positions(names)), names)

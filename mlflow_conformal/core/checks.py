@@ -118,7 +118,9 @@ def refuse_rows(bad: Array, fault: str, remedy: str) -> None:
     """Raise if any row is bad, with their number and the first one's position."""
     if bad.any():
         rows = np.flatnonzero(np.atleast_1d(bad).reshape(len(np.atleast_1d(bad)), -1).any(axis=1))
-        raise ConformalError(f"{fault} in {count(len(rows))}, first at position {rows[0]}. {remedy}")
+        raise ConformalError(
+            f"{fault} in {count(len(rows))}, first at position {rows[0]}. {remedy}"
+        )
 
 
 def generator(seed: Seed, purpose: str = "") -> np.random.Generator:

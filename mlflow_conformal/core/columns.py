@@ -222,4 +222,6 @@ def _fragile(values: Iterable[Any]) -> list[str]:
     rivals = texts & {_as_parsed(text) for text in changed}
     padded = {text for text in texts if text != text.strip() and len(text) < 40}
     rivals |= texts & {text.strip() for text in padded}
-    return sorted(texts & GAP_WORDS) + sorted((changed | rivals | padded) - GAP_WORDS)[:_MOST_FRAGILE]
+    return (
+        sorted(texts & GAP_WORDS) + sorted((changed | rivals | padded) - GAP_WORDS)[:_MOST_FRAGILE]
+    )

@@ -150,7 +150,9 @@ class CrossCalibration:
         sign, origin = (1, 0) if side == "lower" else (-1, folds.sizes[cells] + 1)
 
         def ahead(steps: Any) -> Array:
-            return sign * shift(anchor, unit, folds.at(origin + sign * (passed + steps), cells), side)
+            return sign * shift(
+                anchor, unit, folds.at(origin + sign * (passed + steps), cells), side
+            )
 
         while (depth > 1).any():
             # The fold whose next points come first cannot hold the answer among them.

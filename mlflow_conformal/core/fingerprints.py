@@ -42,7 +42,7 @@ def _scramble(words: Array) -> Array:
     """The SplitMix64 finaliser."""
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+    return np.asarray(words ^ (words >> np.uint64(31)))
 
 
 def _hash_rows(block: Any) -> Array:
@@ -88,7 +88,7 @@ def reused(old: Array, new: Array) -> Array:
     too_many = across > 0 and special.bdtrc(across - 1, pairs, chance) < _BY_CHANCE
     contained = across == min(len(old), len(new)) == pairs and across >= 3
     identical = len(distinct) >= 5 and np.array_equal(in_old, in_new)
-    return shared & bool(too_many or contained or identical)
+    return shared if too_many or contained or identical else np.zeros_like(shared)
 
 
 def refuse_reuse(old: Array, new: Array, rows: str, use: str, remedy: str) -> None:

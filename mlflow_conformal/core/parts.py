@@ -35,7 +35,7 @@ class Part(BaseEstimator):  # type: ignore[misc]
     def restore(cls, state: dict[str, Any]) -> Self:
         """The inverse of ``state``."""
         part = cls.__new__(cls)
-        vars(part).update(state)
+        part.__dict__.update(state)
         part.prepare()
         return part
 
@@ -49,6 +49,6 @@ class Part(BaseEstimator):  # type: ignore[misc]
     def replace(self, **state: Any) -> Self:
         """A copy with some attributes changed."""
         part = copy.copy(self)
-        vars(part).update(state)
+        part.__dict__.update(state)
         part.prepare()
         return part

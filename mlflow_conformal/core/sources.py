@@ -77,7 +77,9 @@ class SparkRows:
         if not isinstance(target, str):
             raise ConformalError("With a Spark DataFrame, y must be the name of the target column.")
         if target not in frame.columns:
-            raise ConformalError(f"There is no column {target!r}. {suggestion(target, frame.columns)}")
+            raise ConformalError(
+                f"There is no column {target!r}. {suggestion(target, frame.columns)}"
+            )
         self.frame, self.target = frame, target
         self._rows: int | None = None
 

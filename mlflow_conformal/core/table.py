@@ -100,7 +100,9 @@ class Schema(Part, kind="schema"):
             return Table(self._array(data), self)
         if sparse.issparse(data):
             data = data.toarray()
-        return Table(self._frame(data) if isinstance(data, pd.DataFrame) else self._rows(data), self)
+        return Table(
+            self._frame(data) if isinstance(data, pd.DataFrame) else self._rows(data), self
+        )
 
     def _frame(self, frame: pd.DataFrame) -> Any:
         labels = frame.columns.tolist()

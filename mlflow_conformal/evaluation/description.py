@@ -14,6 +14,7 @@ from mlflow_conformal.evaluation.outcomes import as_predictor, suffix
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.signals.difficulty import KNNDifficulty
 from mlflow_conformal.signals.quantiles import LeafQuantiles
+from mlflow_conformal.signals.residuals import ResidualQuantiles
 
 
 def settings(predictor: ConformalPredictor[Any]) -> dict[str, str]:
@@ -21,11 +22,8 @@ def settings(predictor: ConformalPredictor[Any]) -> dict[str, str]:
     found = {
         "task": predictor.task,
         "model": predictor.members.first.model.describe(),
-        "nonconformity": predictor.describe_score(),
+        **predictor.method,
     }
-    found |= {slot: s.describe() for slot, s in predictor.signals.items() if slot != "band"}
-    if predictor.by_class_:
-        found["mondrian"] = "ByClass()"
     for name in ("bounds", "cv"):
         if getattr(predictor, name, None) is not None:
             found[name] = " ".join(repr(getattr(predictor, name)).split())
@@ -52,7 +50,9 @@ class Description(Displayed):
     def summary(self) -> str:
         """The method in one line."""
         skipped = ("task", "guarantee", "calibration_rows", "calibration_id")
-        return printable("; ".join(f"{k}: {v}" for k, v in self.settings.items() if k not in skipped))
+        return printable(
+            "; ".join(f"{k}: {v}" for k, v in self.settings.items() if k not in skipped)
+        )
 
     @property
     def rows_needed(self) -> int:
@@ -72,7 +72,9 @@ class Description(Displayed):
         if "weight" in ledger.rows:
             table["effective_rows"] = effective
         table["highest_confidence"] = np.maximum(1 - tails / (effective + 1), 0)
-        table[f"rows_lacking_for_{suffix(self.confidence)}"] = np.maximum(self.rows_needed - effective, 0).round().astype(int)
+        table[f"rows_lacking_for_{suffix(self.confidence)}"] = (
+            np.maximum(self.rows_needed - effective, 0).round().astype(int)
+        )
         listed = (sizes > 0) | self.predictor.by_class_
         return table[listed].reset_index(drop=True)
 
@@ -86,12 +88,21 @@ class Description(Displayed):
                 facts.append(f"the features of {count(len(source.rows_), 'training row')}{labels}")
             elif isinstance(source, LeafQuantiles):
                 facts.append(f"the labels of {count(len(source.table_.labels_), 'training row')}")
+            elif isinstance(source, ResidualQuantiles):
+                some = "" if source.shift_ is None else ", and the features of up to 300"
+                facts.append(
+                    f"the residuals of {count(len(source.table_.labels_), 'training row')}{some}"
+                )
         return facts
 
     def blocks(self) -> list[str | pd.DataFrame]:
         shown = self.settings | {"guarantee": self.predictor.guarantee.statement}
         schema = self.predictor.schema
-        shown["input"] = f"rows of shape {schema.shape}" if schema.columns is None else count(len(schema.names), "column")
+        shown["input"] = (
+            f"rows of shape {schema.shape}"
+            if schema.columns is None
+            else count(len(schema.names), "column")
+        )
         shown["stores"] = "; ".join(self.discloses)
         lines = [f"  {name.replace('_', ' '):<17}{value}" for name, value in shown.items()]
         return [type(self.predictor).__name__, *lines, self.categories]

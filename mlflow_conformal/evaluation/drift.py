@@ -39,7 +39,9 @@ def advance(outcomes: Outcomes, earlier: Sequence[Checked]) -> Checked:
     """Give the rows that no earlier batch held their semi-online p-values."""
     predictor, columns = outcomes.predictor, outcomes.columns
     ledger, prints = predictor.ledger, columns["fingerprint"]
-    fresh = ~reused(_joined(earlier, "fingerprint"), prints) if earlier else np.ones(len(prints), bool)
+    fresh = (
+        ~reused(_joined(earlier, "fingerprint"), prints) if earlier else np.ones(len(prints), bool)
+    )
     # A file sorted by label or by error would look like drift, so a batch is shuffled.
     rng = generator_for(prints, len(earlier), "monitor")
     rows = rng.permutation(np.flatnonzero(fresh))
@@ -56,7 +58,9 @@ def advance(outcomes: Outcomes, earlier: Sequence[Checked]) -> Checked:
         np.concatenate([old_scores, *(batch.score for batch in earlier)]),
         np.concatenate([old_codes, *(batch.code for batch in earlier)]),
     )
-    p = follow(window, scores, codes).p_value(rng.random(len(rows)), exchangeable and predictor.two_sided)
+    p = follow(window, scores, codes).p_value(
+        rng.random(len(rows)), exchangeable and predictor.two_sided
+    )
     return Checked(scores, codes, p, outcomes.at("covered", outcomes.levels[0])[rows], prints[rows])
 
 

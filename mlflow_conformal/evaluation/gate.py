@@ -48,17 +48,28 @@ class Decision(Displayed):
         return [f"Gate: {self.outcome}", *(f"  - {reason}" for reason in self.reasons)]
 
 
-def claims(report: Report, level: Fraction) -> pd.DataFrame:
-    """Coverage overall, in each requested group and in each Mondrian category, with its test.
+def claims(report: Report, level: Fraction, floor: float | None = None) -> pd.DataFrame:
+    """Coverage overall, in each requested group and in each Mondrian category, with its tests.
 
-    ``refuted`` is corrected for the number of these claims (Bonferroni).
+    ``shown`` says that it is at least ``floor``. ``refuted`` is corrected for the number of these
+    claims (Bonferroni). A requested group was promised nothing, so it is not refuted if shown.
     """
     outcomes, end = report.outcomes, suffix(level)
     table = report.groups.rename(columns=lambda name: name.removesuffix(f"_{end}"))
     table["required"] = table["grouping"].isin([ALL, *outcomes.requested])
-    table = table[table["required"] | (table["grouping"] == outcomes.promised)].copy()
-    table["refuted"] = table["coverage_pvalue"] < SIGNIFICANCE / len(table)
+    table["promised"] = table["grouping"].isin([ALL, outcomes.promised])
+    table = table[table["required"] | table["promised"]].copy()
+    table["shown"] = table["coverage_low"] >= (_floor(level, None) if floor is None else floor)
+    unlikely = table["coverage_pvalue"] < SIGNIFICANCE / len(table)
+    table["refuted"] = unlikely & (table["promised"] | ~table["shown"])
     return table
+
+
+def _floor(level: Fraction, tolerance: float | None) -> float:
+    allowed = float(1 - level) / 2 if tolerance is None else as_amount(tolerance, "tolerance")
+    if allowed >= level:
+        raise ConformalError(f"tolerance must be a small share, such as 0.05, not {allowed:g}.")
+    return float(level) - allowed
 
 
 def refuse_seen_rows(outcomes: Outcomes, whose: str = "") -> None:
@@ -98,9 +109,7 @@ def gate(
         The largest share of rows that may be covered only for lack of calibration rows.
     """
     level = as_level(confidence)
-    floor = float(level) - (float(1 - level) / 2 if tolerance is None else as_amount(tolerance, "tolerance"))
-    if floor <= 0:
-        raise ConformalError(f"tolerance must be a share below the confidence, such as 0.05, not {tolerance}.")
+    floor = _floor(level, tolerance)
     margin, max_unbounded = as_amount(margin, "margin"), as_amount(max_unbounded, "max_unbounded")
     rivals = [as_predictor(one) for one in (predictor, champion) if one is not None]
     if len({one.task for one in rivals}) > 1:
@@ -109,7 +118,7 @@ def gate(
     outcomes, *others = observe(rivals, rows, [level], groups)
     refuse_seen_rows(outcomes)
     decision = _judge_coverage(Report(outcomes, examples_of(rows)), level, floor)
-    faults, notes = _unbounded_faults(outcomes, level, max_unbounded), []
+    faults, notes = _unbounded_faults(outcomes, level, max_unbounded), list[str]()
     for other in others:
         refuse_seen_rows(other, "the champion's ")
         beaten, sentence = _judge_efficiency(outcomes, other, level, margin)
@@ -125,15 +134,18 @@ def _where(claim: Any) -> str:
 
 def _listed(sentences: list[str]) -> list[str]:
     more = len(sentences) - _MOST_REASONS
-    return sentences if more <= 0 else [*sentences[:_MOST_REASONS], f"The same holds in {count(more, 'more group')}."]
+    return (
+        sentences
+        if more <= 0
+        else [*sentences[:_MOST_REASONS], f"The same holds in {count(more, 'more group')}."]
+    )
 
 
 def _judge_coverage(report: Report, level: Fraction, floor: float) -> Decision:
-    table = claims(report, level)
-    shown = table["coverage_low"] >= floor
-    unshown = table[table["required"] & ~shown]
-    blocked = len(unshown) or (table["refuted"] & (table["grouping"] == report.outcomes.promised)).any()
-    if not blocked:
+    table = claims(report, level, floor)
+    unshown = table[table["required"] & ~table["shown"]]
+    refuted = table[table["refuted"] & ~(table["required"] & table["shown"])]
+    if unshown.empty and refuted.empty:
         first, groups = table.iloc[0], int(table["required"].sum()) - 1
         scope = f", overall and in {count(groups, 'group')}" if groups else ""
         reason = (
@@ -141,7 +153,6 @@ def _judge_coverage(report: Report, level: Fraction, floor: float) -> Decision:
             f"95% confidence{scope}."
         )
         return Decision("pass", [reason], report)
-    refuted = table[table["refuted"] & (~shown | (table["grouping"] == report.outcomes.promised))]
     if len(refuted):
         reasons = [
             f"Coverage {_where(c)} is {c.coverage:.1%} on {count(c.rows)}, which refutes "
@@ -194,8 +205,8 @@ def _unbounded_faults(outcomes: Outcomes, level: Fraction, most: float) -> list[
     if share <= most:
         return []
     return [
-        f"{share:.1%} of the rows are covered only by being unbounded, and {most:.1%} may be. Their "
-        "categories are unseen or too small: add calibration rows, or pool with Groups(min_size=…)."
+        f"{share:.1%} of the rows are covered only by being unbounded, and {most:.1%} may be. "
+        "Their categories are unseen or too small: add calibration rows, or pool with min_size."
     ]
 
 
@@ -205,13 +216,25 @@ def _judge_efficiency(
     """Whether the challenger is clearly less efficient, by a paired test, and a sentence on it."""
     if claims(Report(champion), level)["refuted"].any():
         coverage = champion.at("covered", level).mean()
-        return False, f"The champion's coverage ({coverage:.1%} overall) is refuted, so it sets no bar."
+        return (
+            False,
+            f"The champion's coverage ({coverage:.1%} overall) is refuted, so it sets no bar.",
+        )
     costs = np.array([one.at("cost", level) for one in (challenger, champion)], np.float64)
     # An unbounded row costs as much as the worst bounded one: leaving it out would flatter.
     new, old = np.minimum(costs, costs[np.isfinite(costs)].max(initial=0))
     excess = new - (1 + margin) * old
     error = excess.std(ddof=1) / np.sqrt(len(excess)) if len(excess) > 1 else np.inf
-    beaten = bool(excess.mean() > special.stdtrit(max(len(excess) - 1, 1), 1 - SIGNIFICANCE) * error)
+    beaten = bool(
+        excess.mean() > special.stdtrit(max(len(excess) - 1, 1), 1 - SIGNIFICANCE) * error
+    )
     measure = "interval score" if challenger.predictor.task == "regression" else "mean set size"
-    verdict = f"clearly more than {margin:.0%} worse. Keep the champion" if beaten else "not clearly worse"
-    return beaten, f"Its {measure} is {new.mean():.4g} against the champion's {old.mean():.4g}: {verdict}."
+    verdict = (
+        f"clearly more than {margin:.0%} worse. Keep the champion"
+        if beaten
+        else "not clearly worse"
+    )
+    return (
+        beaten,
+        f"Its {measure} is {new.mean():.4g} against the champion's {old.mean():.4g}: {verdict}.",
+    )

@@ -54,7 +54,9 @@ def _named(groups: Any, rows: LocalRows | SparkRows) -> dict[Any, Any]:
     if isinstance(groups, str | int):
         return {groups: groups}
     if isinstance(groups, list | tuple):
-        columns = list(getattr(rows.data if isinstance(rows, LocalRows) else rows.frame, "columns", ()))
+        columns = list(
+            getattr(rows.data if isinstance(rows, LocalRows) else rows.frame, "columns", ())
+        )
         if len(groups) < min(len(rows), 20) or all(name in columns for name in groups):
             return {name: name for name in groups}
     return {getattr(groups, "name", None) or "group": groups}

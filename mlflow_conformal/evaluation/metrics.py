@@ -51,17 +51,27 @@ def overall(outcomes: Outcomes) -> dict[str, float]:
 
     for level in outcomes.levels:
         add_means(_averaged(outcomes, level))
-        covered, size, end = outcomes.at("covered", level), outcomes.at("size", level), suffix(level)
+        covered, size, end = (
+            outcomes.at("covered", level),
+            outcomes.at("size", level),
+            suffix(level),
+        )
         if outcomes.predictor.task == "regression":
             metrics[f"median_width_{end}"] = float(np.median(size))
-        coverages = np.concatenate([group_means(covered, g) for g in groupings] or [[covered.mean()]])
+        coverages = np.concatenate(
+            [group_means(covered, g) for g in groupings] or [covered.mean(keepdims=True)]
+        )
         metrics[f"worst_group_coverage_{end}"] = float(coverages.min())
         metrics[f"coverage_gap_{end}"] = float(np.abs(coverages - float(level)).mean())
-        metrics[f"size_stratified_coverage_{end}"] = diagnostics.size_stratified_coverage(covered, size)
+        metrics[f"size_stratified_coverage_{end}"] = diagnostics.size_stratified_coverage(
+            covered, size
+        )
     add_means(_distributional(outcomes))
     ledger, columns = outcomes.predictor.ledger, outcomes.columns
     sizes = ledger.effective_sizes()
-    metrics["ks_statistic"], metrics["ks_pvalue"] = uniformity(columns["uniform"], columns["code"], sizes)
+    metrics["ks_statistic"], metrics["ks_pvalue"] = uniformity(
+        columns["uniform"], columns["code"], sizes
+    )
     if "weight" in ledger.rows:
         metrics["effective_sample_size"] = float(sizes.sum())
     return metrics
@@ -89,7 +99,9 @@ def by_group(outcomes: Outcomes) -> pd.DataFrame:
             "rows": sizes[present],
         }
         for level in outcomes.levels:
-            table |= {name: group_means(v, groups) for name, v in _averaged(outcomes, level).items()}
+            table |= {
+                name: group_means(v, groups) for name, v in _averaged(outcomes, level).items()
+            }
             covered = np.bincount(groups.codes[outcomes.at("covered", level)], minlength=len(sizes))
             table[f"coverage_low_{suffix(level)}"] = lower_bound(covered, sizes)[present]
             p_values = CoverageLaw(outcomes.predictor, level, mix).p_values(covered)

@@ -20,6 +20,7 @@ from mlflow_conformal.models.base import Batch
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.predictors.classifier import ConformalClassifier
 from mlflow_conformal.predictors.views import ClassView, RegressionView
+from mlflow_conformal.scores.regression import interval_score
 
 CATEGORY, CLASS = "category", "class"
 UNSEEN = "(unseen)"
@@ -43,7 +44,9 @@ def as_predictor(predictor: Any) -> ConformalPredictor[Any]:
     """Refuse anything but a conformal predictor."""
     if not isinstance(predictor, ConformalPredictor):
         hint = " Load it with load_model." if isinstance(predictor, str) else ""
-        raise ConformalError(f"Expected a conformal predictor, not {type(predictor).__name__}.{hint}")
+        raise ConformalError(
+            f"Expected a conformal predictor, not {type(predictor).__name__}.{hint}"
+        )
     return predictor
 
 
@@ -118,7 +121,10 @@ def observe(
         parts.setdefault(owner, {})[name] = values
     requested = grouping.finish(parts["groups"])
     # A copy, so that calibrating the predictor again does not change what was measured.
-    return [Outcomes(one.replace(), levels, parts[str(n)], requested) for n, one in enumerate(predictors)]
+    return [
+        Outcomes(one.replace(), levels, parts[str(n)], requested)
+        for n, one in enumerate(predictors)
+    ]
 
 
 def _shared_batches(
@@ -129,7 +135,11 @@ def _shared_batches(
     for predictor, table in zip(predictors, tables, strict=True):
         member = predictor.members.first
         model = member.model
-        key = model.identity(), repr(model.columns_ or table.schema.names), repr(getattr(predictor, "labels", None))
+        key = (
+            model.identity(),
+            repr(model.columns_ or table.schema.names),
+            repr(getattr(predictor, "labels", None)),
+        )
         if len(predictor.members) > 1:
             batches.append(None)
         elif key in shared:
@@ -151,7 +161,9 @@ def _judge(
 ) -> Columns:
     prints = fingerprints(table, y)
     rng = generator_for(prints, seed, "evaluation")
-    views = predictor.views(table) if batch is None else [(slice(None), predictor.view(table, batch))]
+    views = (
+        predictor.views(table) if batch is None else [(slice(None), predictor.view(table, batch))]
+    )
     judge: Callable[..., Columns] = _regression if predictor.task == "regression" else _classes
     parts = []
     for run, view in views:
@@ -178,15 +190,14 @@ def _regression(
         "mse_calibrated": (y - distribution.mean()) ** 2,
     }
     for level in levels:
-        lower, upper = view.interval(level)[0].T
-        miss, unbounded = np.maximum(np.maximum(lower - y, y - upper), 0), view.unbounded(level)
-        size = upper - lower
+        intervals, unbounded = view.interval(level)[0], view.unbounded(level)
+        lower, upper = intervals.T
         columns |= _at_level(
             level,
             len(y),
-            covered=miss == 0,
-            size=size,
-            cost=size + 2 / float(1 - level) * miss,
+            covered=(lower <= y) & (y <= upper),
+            size=upper - lower,
+            cost=interval_score(intervals, y, level),
             unbounded=unbounded,
             lucky=unbounded,
         )
@@ -209,6 +220,12 @@ def _classes(
         size = np.count_nonzero(sets, axis=1)
         lucky = np.broadcast_to(view.unbounded_classes(level), sets.shape)[own]
         columns |= _at_level(
-            level, len(y), covered=sets[own], size=size, cost=size, unbounded=view.unbounded(level), lucky=lucky
+            level,
+            len(y),
+            covered=sets[own],
+            size=size,
+            cost=size,
+            unbounded=view.unbounded(level),
+            lucky=lucky,
         )
     return columns

@@ -54,7 +54,15 @@ def coverage(report: "Report", ax: Axes | None) -> Axes:
     observed = 1 - np.searchsorted(p, [float(1 - level) for level in levels], "right") / len(p)
     mix = mix_of(outcomes, everyone(outcomes))
     low, high = np.hstack([CoverageLaw(report.predictor, level, mix).band() for level in levels])
-    ax.fill_between(nominal, low - nominal, high - nominal, color=_GREY, alpha=0.25, lw=0, label="95% band if valid")
+    ax.fill_between(
+        nominal,
+        low - nominal,
+        high - nominal,
+        color=_GREY,
+        alpha=0.25,
+        lw=0,
+        label="95% band if valid",
+    )
     ax.axhline(0, color=_GREY, lw=1)
     ax.plot(nominal, observed - nominal, color=_BLUE, label=f"Observed on {len(p):,} rows")
     ax.xaxis.set_major_formatter(PercentFormatter(1, 0))
@@ -67,16 +75,27 @@ def groups(report: "Report", ax: Axes | None) -> Axes:
     """Coverage by group, with counts and 90% intervals; of many groups, the least likely."""
     level = report.outcomes.levels[0]
     table, end = report.groups, suffix(level)
-    title = "Coverage by group" + (f" ({_MOST_GROUPS} worst of {len(table):,})" if len(table) > _MOST_GROUPS else "")
+    title = "Coverage by group" + (
+        f" ({_MOST_GROUPS} worst of {len(table):,})" if len(table) > _MOST_GROUPS else ""
+    )
     table = table.nsmallest(_MOST_GROUPS, f"coverage_pvalue_{end}").sort_index()
     ax = _axes(ax, title, "Coverage, with its 90% interval", "")
     rates, rows, places = table[f"coverage_{end}"], table["rows"], -np.arange(len(table))
     colours = np.where(table[f"coverage_pvalue_{end}"] < 0.05 / len(report.groups), _RED, _BLUE)
-    ax.hlines(places, lower_bound(rates * rows, rows), upper_bound(rates * rows, rows), colours.tolist())
+    ax.hlines(
+        places, lower_bound(rates * rows, rows), upper_bound(rates * rows, rows), colours.tolist()
+    )
     ax.scatter(rates, places, c=colours, zorder=3, s=20)
     ax.axvline(float(level), color=_GREY, ls="--", lw=1)
-    names = [ALL if g == ALL else f"{g}: {n}" for g, n in zip(table["grouping"], table["group"], strict=True)]
-    ax.set_yticks(places, [f"{_text(name)} (n = {n:,})" for name, n in zip(names, rows, strict=True)], fontsize=8)
+    names = [
+        ALL if g == ALL else f"{g}: {n}"
+        for g, n in zip(table["grouping"], table["group"], strict=True)
+    ]
+    ax.set_yticks(
+        places,
+        [f"{_text(name)} (n = {n:,})" for name, n in zip(names, rows, strict=True)],
+        fontsize=8,
+    )
     ax.set_ylim(-len(table), 1)
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     return ax
@@ -84,10 +103,12 @@ def groups(report: "Report", ax: Axes | None) -> Axes:
 
 def p_values(report: "Report", ax: Axes | None) -> Axes:
     """The histogram of the true labels' smoothed p-values, which is flat under validity."""
-    found = report.metrics
-    title = f"P-values of the true labels (KS {found['ks_statistic']:.3f}, p = {found['ks_pvalue']:.2g})"
+    distance, p = report.metrics["ks_statistic"], report.metrics["ks_pvalue"]
+    title = f"P-values of the true labels (KS {distance:.3f}, p = {p:.2g})"
     ax = _axes(ax, title, "Smoothed p-value", "Density")
-    ax.hist(report.outcomes.columns["uniform"], 20, (0, 1), density=True, color=_BLUE, rwidth=0.92)
+    ax.hist(
+        report.outcomes.columns["uniform"], 20, range=(0, 1), density=True, color=_BLUE, rwidth=0.92
+    )
     ax.axhline(1, color=_GREY, ls="--", lw=1)
     return ax
 
@@ -97,13 +118,15 @@ def sizes(report: "Report", ax: Axes | None) -> Axes:
     level, regression = report.outcomes.levels[0], report.predictor.task == "regression"
     values, what = report.outcomes.at("size", level), "Interval width" if regression else "Set size"
     finite = values[np.isfinite(values)]
-    note = f" ({len(values) - len(finite):,} unbounded not shown)" if len(finite) < len(values) else ""
+    note = (
+        f" ({len(values) - len(finite):,} unbounded not shown)" if len(finite) < len(values) else ""
+    )
     ax = _axes(ax, f"{what} at {suffix(level)}%{note}", what, "Rows")
     if not regression:
         ax.bar(*np.unique(finite, return_counts=True), color=_BLUE)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     elif len(finite):
-        ax.hist(finite, 40, (0, 1.04 * finite.max() or 1), color=_BLUE, rwidth=0.92)
+        ax.hist(finite, 40, range=(0, 1.04 * finite.max() or 1), color=_BLUE, rwidth=0.92)
     return ax
 
 
@@ -111,7 +134,9 @@ def distributions(report: "Report", ax: Axes | None) -> Axes:
     """The predictive distributions of a few rows, from low to high predictions."""
     if not isinstance(report.predictor, ConformalRegressor) or report.examples is None:
         raise ConformalError("Only the report of a regressor has distributions to draw.")
-    ax = _axes(ax, "Example predictive distributions", "Target", "Probability of at most the target")
+    ax = _axes(
+        ax, "Example predictive distributions", "Target", "Probability of at most the target"
+    )
     predictions = report.predictor.predict(report.examples)
     places = np.unique((np.array([0.1, 0.4, 0.7, 0.95]) * len(predictions)).astype(int))
     rows = np.argsort(predictions)[places]
@@ -141,9 +166,16 @@ def draw(kind: str, report: "Report", ax: Axes | None) -> Axes:
 def tradeoff(table: pd.DataFrame, cost: str, level: Fraction, ax: Axes | None) -> Axes:
     """Each predictor's efficiency against its worst group's coverage."""
     measure = cost.rpartition("_")[0].replace("_", " ").capitalize()
-    ax = _axes(ax, "Efficiency against coverage", f"{measure} (smaller is better)", "Worst group's coverage")
+    ax = _axes(
+        ax,
+        "Efficiency against coverage",
+        f"{measure} (smaller is better)",
+        "Worst group's coverage",
+    )
     ax.axhline(float(level), color=_GREY, ls="--", lw=1)
-    columns = (table[name] for name in ("name", cost, f"worst_group_coverage_{suffix(level)}", "refuted"))
+    columns = (
+        table[name] for name in ("name", cost, f"worst_group_coverage_{suffix(level)}", "refuted")
+    )
     for name, x, y, refuted in zip(*columns, strict=True):
         note = ", refuted" if refuted else "" if np.isfinite(x) else ", unbounded"
         ax.plot(x, y, "x" if refuted else "o", ms=8, label=f" {_text(name)}{note}")
@@ -155,11 +187,15 @@ def tradeoff(table: pd.DataFrame, cost: str, level: Fraction, ax: Axes | None) -
 
 def timeline(history: pd.DataFrame, level: Fraction, ax: Axes | None) -> Axes:
     """The coverage of each checked batch, against the rows seen so far."""
-    ax = _axes(ax, "Coverage over time", "Rows checked", "Coverage of the batch, with its 90% interval")
+    ax = _axes(
+        ax, "Coverage over time", "Rows checked", "Coverage of the batch, with its 90% interval"
+    )
     rows: Any = history["rows"]
     covered, colours = history["coverage"] * rows, np.where(history["alarm"], _RED, _BLUE).tolist()
     ax.axhline(float(level), color=_GREY, ls="--", lw=1)
-    ax.vlines(rows.cumsum(), lower_bound(covered, rows), upper_bound(covered, rows), colours, alpha=0.5)
+    ax.vlines(
+        rows.cumsum(), lower_bound(covered, rows), upper_bound(covered, rows), colours, alpha=0.5
+    )
     for alarm, part in history.groupby("alarm"):
         label, colour = ("Alarm", _RED) if alarm else ("No alarm", _BLUE)
         ax.plot(rows.cumsum()[part.index], part["coverage"], "o", color=colour, ms=5, label=label)

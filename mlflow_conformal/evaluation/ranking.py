@@ -56,32 +56,52 @@ class Comparison(Displayed):
         return plots.tradeoff(self.table, self.efficiency, self.confidence, ax)
 
     def blocks(self) -> list[str | pd.DataFrame]:
-        return [f"Best: {self.best}" if self.best else "Every predictor's coverage is refuted", self.table]
+        return [
+            f"Best: {self.best}" if self.best else "Every predictor's coverage is refuted",
+            self.table,
+        ]
 
 
 def efficiency_key(predictor: ConformalPredictor[Any], level: Fraction) -> str:
     """The metric by which smaller is better."""
-    return f"{'interval_score' if predictor.task == 'regression' else 'mean_set_size'}_{suffix(level)}"
+    return (
+        f"{'interval_score' if predictor.task == 'regression' else 'mean_set_size'}_{suffix(level)}"
+    )
 
 
 def rank_predictors(
-    predictors: Mapping[str, ConformalPredictor[Any]], X: Any, y: Any, confidence: float, groups: Any
+    predictors: Mapping[str, ConformalPredictor[Any]],
+    X: Any,
+    y: Any,
+    confidence: float,
+    groups: Any,
 ) -> Comparison:
     """Evaluate and rank, without logging."""
     if len({as_predictor(predictor).task for predictor in predictors.values()}) != 1:
         raise ConformalError("compare needs one or more predictors, all of the same task.")
     rows, level = labelled(X, y), as_level(confidence)
     examples, reports, lines = examples_of(rows), {}, []
-    for name, outcomes in zip(predictors, observe(list(predictors.values()), rows, [level], groups), strict=True):
+    for name, outcomes in zip(
+        predictors, observe(list(predictors.values()), rows, [level], groups), strict=True
+    ):
         warn_of_reuse(outcomes)
         report = reports[str(name)] = Report(outcomes, examples)
         cost, end = efficiency_key(report.predictor, level), suffix(level)
-        keys = [cost, *(f"{k}_{end}" for k in ("coverage", "worst_group_coverage", "unbounded_rate", "mean_width")), "crps"]
+        keys = [
+            cost,
+            *(
+                f"{k}_{end}"
+                for k in ("coverage", "worst_group_coverage", "unbounded_rate", "mean_width")
+            ),
+            "crps",
+        ]
         lines.append(
             {"name": str(name), "refuted": bool(claims(report, level)["refuted"].any())}
             | {key: report.metrics[key] for key in keys if key in report.metrics}
             | {"tie_break": report.metrics.get(f"bounded_{cost}", 0.0)}
         )
     # An infinite cost ranks last. Only among equals does the bounded rows' average count.
-    table = pd.DataFrame(lines).sort_values(["refuted", cost, f"unbounded_rate_{end}", "tie_break"], kind="stable")
+    table = pd.DataFrame(lines).sort_values(
+        ["refuted", cost, f"unbounded_rate_{end}", "tie_break"], kind="stable"
+    )
     return Comparison(table.drop(columns="tie_break").reset_index(drop=True), reports, level)

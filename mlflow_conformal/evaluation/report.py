@@ -87,10 +87,15 @@ class Report(Displayed):
 
     def blocks(self) -> list[str | pd.DataFrame]:
         ends = [f"_{suffix(level)}" for level in self.outcomes.levels]
-        names = dict.fromkeys(key.removesuffix(end) for key in self.metrics for end in ends if key.endswith(end))
+        names = dict.fromkeys(
+            key.removesuffix(end) for key in self.metrics for end in ends if key.endswith(end)
+        )
         by_level = pd.DataFrame(
             {"metric": list(names)}
-            | {f"{end[1:]}%": [self.metrics.get(name + end, np.nan) for name in names] for end in ends}
+            | {
+                f"{end[1:]}%": [self.metrics.get(name + end, np.nan) for name in names]
+                for end in ends
+            }
         )
         rest = {key: value for key, value in self.metrics.items() if not key.endswith(tuple(ends))}
         return [

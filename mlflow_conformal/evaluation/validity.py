@@ -53,7 +53,9 @@ class CoverageLaw:
 
     def __init__(self, predictor: ConformalPredictor[Any], level: Fraction, mix: Mix) -> None:
         sizes = predictor.ledger.effective_sizes()
-        exact = predictor.guarantee == Guarantee.FINITE_SAMPLE and "weights" not in predictor.signals
+        exact = (
+            predictor.guarantee == Guarantee.FINITE_SAMPLE and "weights" not in predictor.signals
+        )
         means = np.full(len(sizes), float(level))
         if exact and not predictor.two_sided:
             means = rank(level, predictor.ledger.sizes, "upper") / (sizes + 1)

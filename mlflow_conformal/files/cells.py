@@ -20,7 +20,11 @@ _NUMBER = {
 # Currency signs, and the spaces or apostrophes between thousands.
 _ORNAMENTS = "[$€£¥][ \u00a0]?|[ \u00a0]?[$€£¥]$"
 _THOUSANDS = "[+-]?\\d{1,3}([ \u00a0\u202f'’]\\d{3})+([.,]\\d*)?"
-_DATE = r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}|\d{1,2}[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d{1,2},? \d{4})([ T].*)?"
+_DATE = (
+    r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}"
+    r"|\d{1,2}[- ][A-Za-z]{3,9}[- ]\d{2,4}"
+    r"|[A-Za-z]{3,9} \d{1,2},? \d{4})([ T].*)?"
+)
 _MOSTLY = 0.9
 
 
@@ -83,16 +87,25 @@ class Typist:
                 return numbers
         cells = cells if kind == "label" else cells.mask(cells.isin(GAP_WORDS))
         present = cells.dropna()
-        if len(present) and present.head(100).str.lower().isin(_TRUTH).all() and present.str.lower().isin(_TRUTH).all():
+        if (
+            len(present)
+            and present.head(100).str.lower().isin(_TRUTH).all()
+            and present.str.lower().isin(_TRUTH).all()
+        ):
             return cells.str.lower().astype(object).map(_TRUTH)
         if self._holds_dates(name, present):
             return self._dates(name, cells)
         return _plain(cells if kind == "label" else _usual_spelling(raw, cells))
 
-    def _numbers(self, name: str, cells: pd.Series, wanted: bool, last_try: bool) -> pd.Series | None:
+    def _numbers(
+        self, name: str, cells: pd.Series, wanted: bool, last_try: bool
+    ) -> pd.Series | None:
         """The column as numbers; None if it is text."""
         head = cells.head(200)
-        if self.stated != "," and not head.str.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}|[+-]?\d*").all():
+        if (
+            self.stated != ","
+            and not head.str.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}|[+-]?\d*").all()
+        ):
             with suppress(pa.ArrowInvalid):  # The usual case, without any pattern matching.
                 numbers = _cast(cells.mask(cells.isin(GAP_WORDS)))
                 self.marks |= {"."} if head.str.contains(".", regex=False).any() else set()
@@ -100,7 +113,11 @@ class Typist:
         if not cells.str.contains(r"[^\d]").any():
             return _cast(cells.mask(cells == ""))
         cells = cells.mask(cells.str.lower().isin(_NUMBER_GAPS))
-        if not wanted and cells.notna().any() and not cells.dropna().head(200).str.contains(r"\d").any():
+        if (
+            not wanted
+            and cells.notna().any()
+            and not cells.dropna().head(200).str.contains(r"\d").any()
+        ):
             return None
         tidy = cells.str.replace("−", "-").str.replace(_ORNAMENTS, "", regex=True)
         spaced = tidy.str.fullmatch(_THOUSANDS).fillna(False)
@@ -137,15 +154,19 @@ class Typist:
         if wanted or len(strays) - decorated <= (1 - _MOSTLY) * present:
             remedy = "" if wanted else f", or pass --text {name!r} if the column holds codes"
             raise ConformalError(
-                f"Column {name!r} holds numbers, but {count(len(strays), 'cell')} cannot be read as "
-                f"one: {listing(strays.unique(), 3)}, first in data row {strays.index[0] + 1}. "
+                f"Column {name!r} holds numbers, but {count(len(strays), 'cell')} cannot be read "
+                f"so: {listing(strays.unique(), 3)}, first in data row {strays.index[0] + 1}. "
                 f"Correct or empty them{remedy}."
             )
 
     def dated(self, name: str, column: pd.Series) -> pd.Series:
         """A column of a typed file, with its dates read if they are text."""
         text = pd.api.types.infer_dtype(column, skipna=True) == "string"
-        return self._dates(name, column) if text and self._holds_dates(name, column.dropna()) else column
+        return (
+            self._dates(name, column)
+            if text and self._holds_dates(name, column.dropna())
+            else column
+        )
 
     def _holds_dates(self, name: str, present: pd.Series) -> bool:
         if name in self.known:
@@ -186,7 +207,10 @@ def _guesses(example: str) -> list[str]:
         guesses = {guess_datetime_format(example, dayfirst=first) for first in (False, True)}
     # pandas guesses nothing for two-digit years.
     short = [order.replace("/", mark) for order in ("%d/%m/%y", "%m/%d/%y") for mark in "/.-"]
-    return [one for one in guesses if one and not one.startswith("%Y" + one[2] + "%d")] or [*short, "%d-%b-%y"]
+    return [one for one in guesses if one and not one.startswith("%Y" + one[2] + "%d")] or [
+        *short,
+        "%d-%b-%y",
+    ]
 
 
 def _cast(cells: pd.Series) -> pd.Series:

@@ -45,22 +45,28 @@ def find_layout(sample: str, wanted: Collection[str]) -> Layout:
     """The separator under which the header has most wanted names, and rows most often fit it."""
     ranked = []
     for separator in _SEPARATORS:
-        reader = csv.reader(io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=separator != "\t")
+        reader = csv.reader(
+            io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=separator != "\t"
+        )
         try:
-            rows, lines = zip(*((row, reader.line_num) for row in islice(reader, _ROWS)), strict=True)
+            rows, lines = zip(
+                *((row, reader.line_num) for row in islice(reader, _ROWS)), strict=True
+            )
         except (csv.Error, ValueError):
             continue
         place, hits = find_header(rows, wanted)
         header = rows[place]
         fitting = sum(len(row) == len(header) for row in rows[place:])
-        ranked.append(((hits, len(header) > 1, fitting, len(header)), Layout(separator, header, lines[place])))
+        ranked.append(
+            ((hits, len(header) > 1, fitting, len(header)), Layout(separator, header, lines[place]))
+        )
     if not ranked:
         raise ConformalError("The file is empty, or is not a table of text.")
     return max(ranked, key=lambda pair: pair[0])[1]
 
 
 def name_columns(header: Sequence[str], wanted: Collection[str]) -> dict[int, str]:
-    """The name of each column by position, spelt as wanted. Unnamed ones are row numbers or empty."""
+    """Each column's name by position, spelt as wanted. Unnamed ones hold row numbers or nothing."""
     spellings = {loosely(name): name for name in wanted if name not in header}
     names = {}
     for place, raw in enumerate(header):

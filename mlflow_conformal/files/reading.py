@@ -86,14 +86,20 @@ class Reader:
             with blaming("Reading it"):
                 raw = sources[kind](path) if kind in sources else self._delimited(path, typist)
                 for chunk in [pd.concat(raw, ignore_index=kind == "parquet")] if whole else raw:
-                    typed = self._typed(chunk, typist) if kind in ("parquet", "jsonl") else typist.type(chunk)
+                    typed = (
+                        self._typed(chunk, typist)
+                        if kind in ("parquet", "jsonl")
+                        else typist.type(chunk)
+                    )
                     copies = {COPY + name: chunk[name] for name in self.copied}
                     yield typed.assign(**copies).reset_index(drop=True)
         except ConformalError as error:
             raise ConformalError(f"{path}: {error}") from error
 
     def _names(self, header: Sequence[Any]) -> dict[int, str]:
-        names = name_columns([str(name) for name in header], {*self.required, *self.types, *self.also})
+        names = name_columns(
+            [str(name) for name in header], {*self.required, *self.types, *self.also}
+        )
         missing = [name for name in self.required if name not in names.values()]
         if missing:
             spare = [name for name in names.values() if name not in self.required]
@@ -101,7 +107,9 @@ class Reader:
                 f"It lacks {count(len(missing), 'column')}: {listing(missing)}. "
                 + suggestion(missing[0], spare or names.values())
             )
-        return {k: name for k, name in names.items() if name in self.required or not self.only_required}
+        return {
+            k: name for k, name in names.items() if name in self.required or not self.only_required
+        }
 
     def _delimited(self, path: Path, typist: Typist) -> Iterator[pd.DataFrame]:
         compression = format_of(path)[1]
@@ -120,8 +128,18 @@ class Reader:
 
         columns = [str(place) for place in range(width)]
         options = (
-            csv.ReadOptions(False, _BLOCK_BYTES, skip_rows=layout.lines, column_names=columns, encoding=encoding),
-            csv.ParseOptions(layout.separator, newlines_in_values=True, invalid_row_handler=skip_if_blank),
+            csv.ReadOptions(
+                use_threads=False,
+                block_size=_BLOCK_BYTES,
+                skip_rows=layout.lines,
+                column_names=columns,
+                encoding=encoding,
+            ),
+            csv.ParseOptions(
+                delimiter=layout.separator,
+                newlines_in_values=True,
+                invalid_row_handler=skip_if_blank,
+            ),
             csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string())),
         )
         rows = 0
@@ -136,30 +154,42 @@ class Reader:
                 row = ragged[-1]
                 raise ConformalError(
                     f"A row has {count(row.actual_columns, 'cell')} where the header has {width}: "
-                    f"{row.text[:80]!r}. Remove the row, or quote cells that hold {layout.separator!r}."
+                    f"{row.text[:80]!r}. Remove it, or quote cells with {layout.separator!r}."
                 ) from None
             if isinstance(error, UnicodeError) or "UTF8" in str(error):
-                raise ConformalError(f"It is not all {encoding} text. Pass --encoding, such as cp1252.") from None
+                raise ConformalError(
+                    f"It is not all {encoding} text. Pass --encoding, such as cp1252."
+                ) from None
             if "Empty CSV" not in str(error) and "Could not skip" not in str(error):
                 raise
         if not rows:
             yield pd.DataFrame(columns=list(names.values()), dtype=_TEXT)
 
     def _excel(self, path: Path) -> Iterator[pd.DataFrame]:
-        sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="calamine")
+        sheets = pd.read_excel(
+            path, None, header=None, dtype=object, na_filter=False, engine="calamine"
+        )
         sheets = {name: sheet for name, sheet in sheets.items() if sheet.size}
         if self.sheet not in sheets and (self.sheet is not None or len(sheets) != 1):
-            raise ConformalError(f"Its sheets with cells are {listing(sheets, 12) or 'none'}. Name one with --sheet.")
+            raise ConformalError(
+                f"Its sheets with cells are {listing(sheets, 12) or 'none'}. Name one with --sheet."
+            )
         cells = sheets[self.sheet or next(iter(sheets))].map(_as_text).astype(_TEXT)
         place, _ = find_header(cells.head(100).to_numpy().tolist(), self.required)
         yield _named(cells.iloc[place + 1 :].reset_index(drop=True), self._names(cells.iloc[place]))
 
     def _parquet(self, path: Path) -> Iterator[pd.DataFrame]:
         with parquet.ParquetFile(path) as file:
-            header = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+            header = [
+                name for name in file.schema_arrow.names if not name.startswith("__index_level_")
+            ]
             names = {header[place]: name for place, name in self._names(header).items()}
             rows = max(min(_CHUNK_ROWS, 100 * _CHUNK_ROWS // max(len(names), 1)), 1)
-            batches = file.iter_batches(rows, columns=list(names)) if file.metadata.num_rows else [file.read(list(names))]
+            batches = (
+                file.iter_batches(rows, columns=list(names))
+                if file.metadata.num_rows
+                else [file.read(list(names))]
+            )
             for batch in batches:
                 frame = batch.to_pandas()
                 named_index = any(name in names for name in frame.index.names)
@@ -167,8 +197,15 @@ class Reader:
 
     def _json_lines(self, path: Path) -> Iterator[pd.DataFrame]:
         names: dict[str, str] = {}
-        with io.TextIOWrapper(pa.input_stream(path, format_of(path)[1], 2**16), self.encoding or "utf-8-sig") as text:
-            options = {"dtype": False, "convert_dates": False, "convert_axes": False, "precise_float": True}
+        with io.TextIOWrapper(
+            pa.input_stream(path, format_of(path)[1], 2**16), self.encoding or "utf-8-sig"
+        ) as text:
+            options = {
+                "dtype": False,
+                "convert_dates": False,
+                "convert_axes": False,
+                "precise_float": True,
+            }
             for chunk in pd.read_json(text, lines=True, chunksize=_CHUNK_ROWS, **options):
                 header = list(dict.fromkeys([*names, *chunk.columns]))
                 names = {header[place]: name for place, name in self._names(header).items()}
@@ -183,7 +220,11 @@ class Reader:
 
 def _encoding_of(sample: bytes) -> str:
     # A cut in the middle of a character must not count against UTF-8 or UTF-16.
-    whole = sample if len(sample) < _SAMPLE_BYTES else sample[: sample.rfind(b"\n") // 2 * 2].rstrip(bytes(range(128, 256)))
+    whole = (
+        sample
+        if len(sample) < _SAMPLE_BYTES
+        else sample[: sample.rfind(b"\n") // 2 * 2].rstrip(bytes(range(128, 256)))
+    )
     match = charset_normalizer.from_bytes(whole, threshold=1.0, cp_isolation=_ENCODINGS).best()
     if match is None:
         raise ConformalError("It is not text in UTF-8, UTF-16 or Windows-1252. Pass --encoding.")
@@ -203,4 +244,8 @@ def _named(cells: pd.DataFrame, names: dict[int, str]) -> pd.DataFrame:
 def _as_text(cell: Any) -> str:
     """A spreadsheet cell as text. Four decimals or more leave no doubt about the decimal mark."""
     text = str(cell)
-    return text + "0" if isinstance(cell, float) and len(text.partition(".")[2]) == 3 and "e" not in text else text
+    return (
+        text + "0"
+        if isinstance(cell, float) and len(text.partition(".")[2]) == 3 and "e" not in text
+        else text
+    )

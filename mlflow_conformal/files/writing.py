@@ -26,15 +26,26 @@ def flatten(reply: Columns, headings: dict[str, Sequence[str]], kept: pd.DataFra
     columns: dict[str, Any] = {}
     for name, values in reply.items():
         if name == "prediction_set":
-            labels = np.array([heading.removeprefix("in_set_") for heading in headings[name]], object)
-            lists = pa.ListArray.from_arrays(np.append(0, values.sum(axis=1).cumsum()), _text(labels[values.nonzero()[1]]))
+            labels = np.array(
+                [heading.removeprefix("in_set_") for heading in headings[name]], object
+            )
+            lists = pa.ListArray.from_arrays(
+                np.append(0, values.sum(axis=1).cumsum()), _text(labels[values.nonzero()[1]])
+            )
             columns[name] = compute.binary_join(lists, "|")
         parts = zip(headings[name], values.T, strict=True) if values.ndim == 2 else [(name, values)]
         for heading, part in parts:
             gaps = ~np.isfinite(part) if part.dtype.kind == "f" else None
-            columns[heading] = _text(part) if name in ("category", "status", "calibration_id") else pa.array(part, mask=gaps)
+            columns[heading] = (
+                _text(part)
+                if name in ("category", "status", "calibration_id")
+                else pa.array(part, mask=gaps)
+            )
     clashes = columns.keys() & set(kept.columns)
-    own = {f"input_{name}" if name in clashes else name: pa.array(kept[name], from_pandas=True) for name in kept}
+    own = {
+        f"input_{name}" if name in clashes else name: pa.array(kept[name], from_pandas=True)
+        for name in kept
+    }
     return pa.table(own | columns)
 
 
@@ -45,12 +56,20 @@ def _text(values: Any) -> Any:
 def _defused(text: Any) -> Any:
     """Text that a spreadsheet would run gets a leading apostrophe."""
     text = text.cast(pa.string())
-    risky = compute.and_not(compute.match_substring_regex(text, _FORMULA), compute.match_substring_regex(text, _SIGNED_NUMBER))
+    risky = compute.and_not(
+        compute.match_substring_regex(text, _FORMULA),
+        compute.match_substring_regex(text, _SIGNED_NUMBER),
+    )
     return compute.if_else(risky, compute.binary_join_element_wise("'", text, ""), text)
 
 
 def _for_spreadsheets(table: pa.Table) -> pa.Table:
-    textual = (pa.types.is_string, pa.types.is_large_string, pa.types.is_dictionary, pa.types.is_null)
+    textual = (
+        pa.types.is_string,
+        pa.types.is_large_string,
+        pa.types.is_dictionary,
+        pa.types.is_null,
+    )
     columns = [_defused(c) if any(test(c.type) for test in textual) else c for c in table.columns]
     return pa.table(columns, _defused(_text(table.column_names)).to_pylist())
 
@@ -68,15 +87,19 @@ def write_to(sink: BinaryIO, tables: Iterator[pa.Table], kind: str = "csv") -> N
             lines = (json.dumps(row, default=str) + "\n" for row in table.to_pylist())
             sink.write("".join(lines).encode())
         else:
-            options = csv.WriteOptions(include_header=number == 0, delimiter="\t" if kind == "tsv" else ",")
+            options = csv.WriteOptions(
+                include_header=number == 0, delimiter="\t" if kind == "tsv" else ","
+            )
             csv.write_csv(_for_spreadsheets(table), sink, options)
 
 
 def write(path: Path, tables: Iterable[pa.Table]) -> None:
-    """Write consecutive tables in the format that the name says. A failure leaves ``path`` as it was."""
+    """Write tables in the format that the name says. A failure leaves ``path`` as it was."""
     kind, compression = format_of(path)
     if kind not in _FORMATS:
-        raise ConformalError(f"Cannot write {path.name}. End its name with .{', .'.join(_FORMATS)}.")
+        raise ConformalError(
+            f"Cannot write {path.name}. End its name with .{', .'.join(_FORMATS)}."
+        )
     if not path.parent.is_dir():
         raise ConformalError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:

@@ -49,11 +49,15 @@ def load(model_uri: str | os.PathLike[str], dst_path: str | None = None) -> Load
         metadata = Model.load(folder / "MLmodel")
     if FLAVOR_NAME not in metadata.flavors:
         raise NotConformalError(f"{uri} is not a conformal model. Calibrate it first.")
-    code = [path for path in folder.glob("code/*") if path.name not in (PACKAGE.name, "__pycache__")]
+    code = [
+        path for path in folder.glob("code/*") if path.name not in (PACKAGE.name, "__pycache__")
+    ]
     if code:
         require_switches("the code of code_paths", CODE_SWITCH)
         sys.path.insert(0, str(folder / "code"))
-    return Loaded(ServedPredictor.load(folder / metadata.flavors[FLAVOR_NAME]["data"]), metadata, code)
+    return Loaded(
+        ServedPredictor.load(folder / metadata.flavors[FLAVOR_NAME]["data"]), metadata, code
+    )
 
 
 def load_model(model_uri: str | os.PathLike[str], dst_path: str | None = None) -> Any:

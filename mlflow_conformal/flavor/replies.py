@@ -61,7 +61,10 @@ class Question:
 
 
 def answer(
-    predictor: ConformalPredictor[Any], table: Table, question: Question, own_thresholds: Array | None
+    predictor: ConformalPredictor[Any],
+    table: Table,
+    question: Question,
+    own_thresholds: Array | None,
 ) -> Columns:
     """The reply as arrays. What is a list or a map in each row is a matrix here."""
     cells = len(table) * question.cells_a_row(predictor)
@@ -104,4 +107,6 @@ def _sets(
     p_values = view.p_values(rng)
     sets = view.sets(question.confidence, None if rng is None else p_values)
     prediction = classes[view.output.argmax(axis=1)]
-    return {"prediction": prediction, "prediction_set": sets, "p_values": p_values}, ~sets.any(axis=1)
+    return {"prediction": prediction, "prediction_set": sets, "p_values": p_values}, sets.sum(
+        axis=1
+    ) == 0

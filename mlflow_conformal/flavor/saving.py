@@ -88,7 +88,9 @@ def save_model(
             loader_module=f"{PACKAGE.name}.flavor",
             data_path=str(data),
             code_paths=[str(one) for one in (PACKAGE, *shipped)],
-            pip_requirements=requirements(needs, extra) if pip_requirements is None else [*pip_requirements, *extra],
+            pip_requirements=requirements(needs, extra)
+            if pip_requirements is None
+            else [*pip_requirements, *extra],
             input_example=input_example,
             metadata=metadata,
             mlflow_model=model,

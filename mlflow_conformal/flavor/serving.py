@@ -10,10 +10,10 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.sources import Columns
 from mlflow_conformal.core.checks import as_finite
 from mlflow_conformal.core.columns import GAP_WORDS
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.sources import Columns
 from mlflow_conformal.core.table import Table
 from mlflow_conformal.flavor.replies import Question, answer
 from mlflow_conformal.predictors.base import ConformalPredictor
@@ -37,7 +37,8 @@ class ServedPredictor:
         self._lost_words = {
             column.name: words[0]
             for column in predictor.schema.columns or ()
-            if not column.gap and len(words := list(GAP_WORDS.intersection(column.fragile or ()))) == 1
+            if not column.gap
+            and len(words := list(GAP_WORDS.intersection(column.fragile or ()))) == 1
         }
 
     @classmethod
@@ -72,7 +73,7 @@ class ServedPredictor:
             keys = [str(label) for label in classes.tolist()]
             cells = (dict(zip(keys, row, strict=True)) for row in values.tolist())
         else:
-            cells = (values if finite.all() else np.where(finite, values, None)).tolist()
+            cells = (values if finite.all() else np.where(finite, values, np.array(None))).tolist()
         return np.fromiter(cells, object, len(values))
 
     def question(self, params: dict[str, Any]) -> Question:
@@ -86,6 +87,6 @@ class ServedPredictor:
             columns = table.source.astype(dict.fromkeys(self._lost_words, object))
             table = Table(columns.fillna(self._lost_words), table.schema)
         if self.threshold_column is not None:
-            values = table.column(self.threshold_column) if len(table) else []
+            values = table.column(self.threshold_column) if len(table) else np.zeros(0)
             own = as_finite(values, f"Column {self.threshold_column!r}")
         return answer(self.predictor, table, question, own)

@@ -38,10 +38,14 @@ def signature_of(
     return ModelSignature(inputs, _outputs(predictor), ParamSchema(params))
 
 
-def _inputs(predictor: ConformalPredictor[Any], threshold_column: str | None, wanted: bool | None) -> Any:
+def _inputs(
+    predictor: ConformalPredictor[Any], threshold_column: str | None, wanted: bool | None
+) -> Any:
     schema = predictor.schema
     if threshold_column is not None and (schema.columns is None or predictor.task != "regression"):
-        raise ConformalError("threshold_column needs a regressor that was calibrated on a DataFrame.")
+        raise ConformalError(
+            "threshold_column needs a regressor that was calibrated on a DataFrame."
+        )
     if schema.columns is None:
         return Schema([TensorSpec(np.dtype(np.float64), (-1, *schema.shape))]) if wanted else None
     if wanted is None:
@@ -50,7 +54,9 @@ def _inputs(predictor: ConformalPredictor[Any], threshold_column: str | None, wa
     if not wanted:
         return None
     types = {
-        str(column.name): _INPUT_TYPES.get(column.kind, AnyType()) if column.dtype[0].islower() else AnyType()
+        str(column.name): _INPUT_TYPES.get(column.kind, AnyType())
+        if column.dtype[0].islower()
+        else AnyType()
         for column in schema.columns
     }
     if threshold_column is not None:
@@ -67,4 +73,6 @@ def _outputs(predictor: ConformalPredictor[Any]) -> Schema:
         types = {"prediction": label, "prediction_set": Array(label), "p_values": Map(number)}
     types |= {"confidence": number, "category": text, "status": text, "calibration_id": text}
     nullable = ("lower", "upper", "category")
-    return Schema([ColSpec(kind, name, required=name not in nullable) for name, kind in types.items()])
+    return Schema(
+        [ColSpec(kind, name, required=name not in nullable) for name, kind in types.items()]
+    )

@@ -46,7 +46,9 @@ def compare(
         parent.client.set_tag(run_id, f"{PREFIX}.best", comparison.best or "none")
         parent.table(comparison.table, "comparison.json")
         parent.figure(comparison.plot, "comparison.png")
-        for place, (name, refuted) in enumerate(comparison.table[["name", "refuted"]].to_numpy(), 1):
+        for place, (name, refuted) in enumerate(
+            comparison.table[["name", "refuted"]].to_numpy(), 1
+        ):
             with in_run(name, child=True) as child_id:
                 child, report = RunLog(child_id), comparison.reports[name]
                 child.params(settings(report.predictor) | {"rank": place, "refuted": refuted})

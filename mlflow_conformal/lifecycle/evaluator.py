@@ -20,7 +20,7 @@ class ConformalEvaluator(ModelEvaluator):
     def can_evaluate(cls, *, model_type: Any, evaluator_config: Any = None, **_: Any) -> bool:
         return bool(model_type == FLAVOR_NAME)
 
-    def evaluate(  # type: ignore[override]
+    def evaluate(
         self, *, dataset: Any, run_id: str, evaluator_config: Any, model: Any = None, **more: Any
     ) -> EvaluationResult:
         from mlflow_conformal.evaluation.report import evaluate
@@ -28,15 +28,27 @@ class ConformalEvaluator(ModelEvaluator):
         from mlflow_conformal.lifecycle.tracking import group_metrics, write_artifacts
 
         if FLAVOR_NAME not in getattr(getattr(model, "metadata", None), "flavors", ()):
-            raise ConformalError("model_type='conformal' needs a model that mlflow_conformal saved.")
+            raise ConformalError(
+                "model_type='conformal' needs a model that mlflow_conformal saved."
+            )
         if dataset.labels_data is None:
             raise ConformalError("model_type='conformal' needs targets.")
         if more.get("extra_metrics") or more.get("custom_artifacts"):
-            raise ConformalError("model_type='conformal' takes no extra_metrics or custom_artifacts.")
-        defaults = {param.name: param.default for param in model.metadata.get_params_schema().params}
+            raise ConformalError(
+                "model_type='conformal' takes no extra_metrics or custom_artifacts."
+            )
+        defaults = {
+            param.name: param.default for param in model.metadata.get_params_schema().params
+        }
         options = {"confidence": defaults["confidence"]}
-        options |= {k: v for k, v in (evaluator_config or {}).items() if k in ("confidence", "groups", "smoothing")}
-        report = evaluate(model.get_raw_model(), dataset.features_data, dataset.labels_data, **options)
+        options |= {
+            k: v
+            for k, v in (evaluator_config or {}).items()
+            if k in ("confidence", "groups", "smoothing")
+        }
+        report = evaluate(
+            model.get_raw_model(), dataset.features_data, dataset.labels_data, **options
+        )
         log = RunLog(run_id, more.get("model_id") or model.model_id)
         # MLflow logs the result's metrics itself, but only if it knew the model's id.
         own = {} if more.get("model_id") else report.finite_metrics

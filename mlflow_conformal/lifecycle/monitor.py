@@ -86,13 +86,16 @@ class Check(Displayed):
         overall = np.average(self.history["coverage"], weights=rows)
         reasons = [
             f"Coverage is {self.report.metrics[f'coverage_{end}']:.1%} on this batch of "
-            f"{count(len(self.report))}, and {overall:.1%} on all {rows.sum():,} checked; {end}% was promised."
+            f"{count(len(self.report))}, and {overall:.1%} on all {rows.sum():,} checked; "
+            f"{end}% was promised."
         ]
         if repeated := len(self.report) - self.counted:
             reasons.append(f"{count(repeated)} had been checked before, and did not count again.")
         if self.alarm:
             first = rows.cumsum()[self.history["alarm"]].iloc[0]
-            reasons.append(f"Coverage was shown to have fallen within {count(first)}. Recalibrate on recent rows.")
+            reasons.append(
+                f"A fall in coverage was shown after {count(first)}. Recalibrate on recent rows."
+            )
         elif self.over_covers:
             reasons.append("The model over-covers. That is safe, but recalibrating may tighten it.")
         return reasons
@@ -163,11 +166,16 @@ def _monitor_run(version: ModelVersion, loaded: Loaded, level: Fraction) -> RunL
     if tag in version.tags:
         run = client.get_run(version.tags[tag])
         # A copied version inherits tags, and a deleted run starts the monitor anew.
-        if run.data.tags.get(f"{PREFIX}.monitors") == subject and run.info.lifecycle_stage == "active":
+        if (
+            run.data.tags.get(f"{PREFIX}.monitors") == subject
+            and run.info.lifecycle_stage == "active"
+        ):
             return RunLog(run.info.run_id)
     name, tags = f"monitor {version.name} v{version.version}", {f"{PREFIX}.monitors": subject}
     try:
-        run = client.create_run(client.get_run(version.run_id or "").info.experiment_id, tags=tags, run_name=name)
+        run = client.create_run(
+            client.get_run(version.run_id or "").info.experiment_id, tags=tags, run_name=name
+        )
     except MlflowException:  # The version's own run or experiment is gone.
         with mlflow.start_run(run_name=name, tags=tags, nested=True) as run:
             pass
@@ -183,7 +191,9 @@ def _read_batches(log: RunLog, folder: str) -> dict[str, drift.Checked]:
     """The batches by name, oldest first. Of two with one name, the first counts."""
     batches: dict[str, drift.Checked] = {}
     if any(entry.path == _BATCHES for entry in log.client.list_artifacts(log.run_id)):
-        for file in sorted(Path(log.client.download_artifacts(log.run_id, _BATCHES, folder)).glob("*.npz")):
+        for file in sorted(
+            Path(log.client.download_artifacts(log.run_id, _BATCHES, folder)).glob("*.npz")
+        ):
             with np.load(file, allow_pickle=False) as arrays:
                 batches.setdefault(file.stem.split("-", 2)[2], drift.Checked(**arrays))
     return batches
@@ -193,7 +203,12 @@ def _publish(log: RunLog, result: Check) -> None:
     """Log the batch's metrics at the number of rows so far, and redraw the plots."""
     report, last = result.report, result.history.iloc[-1]
     state = {"log10_evidence": float(last["evidence"]), "alarm": float(last["alarm"])}
-    log.metrics(report.finite_metrics | group_metrics(report) | state, step=int(result.history["rows"].sum()))
+    log.metrics(
+        report.finite_metrics | group_metrics(report) | state,
+        step=int(result.history["rows"].sum()),
+    )
     log.client.set_tag(log.run_id, LAST_CHECK, "alarm" if result.alarm else "ok")
-    log.table(report.groups.assign(batch=len(result.history)), f"groups/{len(result.history):06d}.json")
+    log.table(
+        report.groups.assign(batch=len(result.history)), f"groups/{len(result.history):06d}.json"
+    )
     log.figure(result.plot, "coverage_over_time.png")

@@ -77,7 +77,12 @@ def trail_of(model: RegisteredModel, alias: str) -> list[str]:
 
 
 def move(
-    before: RegisteredModel, alias: str, action: str, version: str, trail: list[str], run_id: str | None = None
+    before: RegisteredModel,
+    alias: str,
+    action: str,
+    version: str,
+    trail: list[str],
+    run_id: str | None = None,
 ) -> Move:
     """Move the alias, unless it has moved since ``before`` was read."""
     client, previous = mlflow.MlflowClient(), holder(before, alias)

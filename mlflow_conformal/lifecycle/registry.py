@@ -50,7 +50,9 @@ class Promotion(Decision):
     def blocks(self) -> list[str | pd.DataFrame]:
         alias = f"{self.name}@{self.alias}"
         if self.moved:
-            result = f"{alias} now points to version {self.version}" + (f" (was {self.previous})" if self.previous else "")
+            result = f"{alias} now points to version {self.version}" + (
+                f" (was {self.previous})" if self.previous else ""
+            )
         else:
             result = f"{alias} was not moved" + ("" if self.run_id else " (dry run)")
         return [*super().blocks(), result + "."]
@@ -82,7 +84,9 @@ def promote(
     **options
         Those of `gate`: ``groups``, ``tolerance``, ``margin`` and ``max_unbounded``.
     """
-    if not re.fullmatch(r"[\w-]{1,200}", alias, re.ASCII) or re.fullmatch(r"(?i)latest|v\d+", alias):
+    if not re.fullmatch(r"[\w-]{1,200}", alias, re.ASCII) or re.fullmatch(
+        r"(?i)latest|v\d+", alias
+    ):
         raise ConformalError(f"{alias!r} cannot be an alias. Use a word such as 'champion'.")
     version = require_version(model_uri)
     model, number = registered_model(version.name), str(version.version)
@@ -95,7 +99,10 @@ def promote(
     level = challenger.served.confidence if confidence is None else confidence
     decision = gate(challenger.predictor, X, y, level, champion=champion, **options)
     result = Promotion(
-        **vars(decision) | {"reasons": decision.reasons + notes},
+        decision.outcome,
+        decision.reasons + notes,
+        decision.report,
+        decision.rows_needed,
         name=model.name,
         alias=alias,
         version=number,
@@ -106,7 +113,9 @@ def promote(
     with in_run(f"promote {model.name} v{number}", child=True) as run_id:
         log, result = RunLog(run_id, challenger.metadata.model_id), replace(result, run_id=run_id)
         asked = {key: value for key, value in options.items() if isinstance(value, str | float)}
-        log.params(settings(challenger.predictor) | asked | {"uri": uri_of(version), "confidence": level})
+        log.params(
+            settings(challenger.predictor) | asked | {"uri": uri_of(version), "confidence": level}
+        )
         write_report(log, result.report, plots=True)
         _record(log, version, result, level)
         if result and previous != number:
@@ -146,7 +155,9 @@ def rollback(name: str, alias: str = "champion", force: bool = False) -> Move:
     while trail and target is None:
         target = _unless_deleted(name, trail.pop())
     if target is None:
-        raise ConformalError(f"No version that still exists held {name}@{alias} before version {current}.")
+        raise ConformalError(
+            f"No version that still exists held {name}@{alias} before version {current}."
+        )
     if target.tags.get(LAST_CHECK) == "alarm" and not force:
         raise ConformalError(
             f"The last check of version {target.version} raised an alarm, so its guarantee does "

@@ -64,12 +64,16 @@ class RunLog:
         if dataset is not None:
             links |= {"dataset_name": dataset.name, "dataset_digest": dataset.digest}
         now = time.time_ns() // 10**6
-        self.client.log_batch(self.run_id, [Metric(k, v, now, step, **links) for k, v in values.items()])
+        self.client.log_batch(
+            self.run_id, [Metric(k, v, now, step, **links) for k, v in values.items()]
+        )
 
     def free_folder(self, name: str) -> str:
         """An artifact folder that is not in use, since tables append and figures overwrite."""
         taken = {entry.path for entry in self.client.list_artifacts(self.run_id)}
-        return next(one for n in count(1) if (one := name if n == 1 else f"{name}-{n}") not in taken)
+        return next(
+            one for n in count(1) if (one := name if n == 1 else f"{name}-{n}") not in taken
+        )
 
     def table(self, table: pd.DataFrame, path: str) -> None:
         """Log a table that the UI can show and sort."""

@@ -55,11 +55,17 @@ def log_model(
     with in_run(f"calibrate {registered_model_name or name}") as run_id:
         log = RunLog(run_id)
         # Model.log would let the params of an earlier model in this run override ours.
-        own = {k: v for k, v in log.client.get_run(run_id).data.params.items() if not k.startswith(f"{PREFIX}.")}
+        own = {
+            k: v
+            for k, v in log.client.get_run(run_id).data.params.items()
+            if not k.startswith(f"{PREFIX}.")
+        }
         log.model_id = mlflow.initialize_logged_model(
             name, run_id, {k: str(v) for k, v in tags.items()}, own | as_params(params), FLAVOR_NAME
         ).model_id
-        info = Model.log(None, saving, name=name, model_id=log.model_id, predictor=predictor, **options)
+        info: ModelInfo = Model.log(
+            None, saving, name=name, model_id=log.model_id, predictor=predictor, **options
+        )
         log.params(params)
         log.dataset("calibration", predictor.ledger.rows["fingerprint"])
         if predictor.candidates is not None:
@@ -102,7 +108,10 @@ def group_metrics(report: Report) -> dict[str, float]:
     """Each group's coverage, under keys such as ``group/class/RB/coverage_90``."""
     table = report.groups.iloc[1:]
     table = table[table.groupby("grouping")["rows"].transform("size") <= _MOST_GROUP_METRICS]
-    folders = [f"group/{key_part(a)}/{key_part(b)}" for a, b in zip(table["grouping"], table["group"], strict=True)]
+    folders = [
+        f"group/{key_part(a)}/{key_part(b)}"
+        for a, b in zip(table["grouping"], table["group"], strict=True)
+    ]
     return {
         f"{folder}/{key}": float(value)
         for key in (f"coverage_{suffix(level)}" for level in report.outcomes.levels)

@@ -8,7 +8,9 @@ from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow_conformal.core.errors import ConformalError, blaming, listing
 from mlflow_conformal.flavor.connection import require_server
 
-_REGISTERED = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>\d+|latest)|@(?P<alias>[\w-]+))/?")
+_REGISTERED = re.compile(
+    r"models:/(?P<name>[^/]+?)(?:/(?P<version>\d+|latest)|@(?P<alias>[\w-]+))/?"
+)
 
 
 def uri_of(version: ModelVersion) -> str:
@@ -32,7 +34,11 @@ def require_holder(model: RegisteredModel, alias: str) -> str:
     """Like ``holder``, but a missing alias is an error."""
     number = holder(model, alias)
     if number is None:
-        others = f"Its aliases are {listing(model.aliases)}." if model.aliases else "Promote a version first."
+        others = (
+            f"Its aliases are {listing(model.aliases)}."
+            if model.aliases
+            else "Promote a version first."
+        )
         raise ConformalError(f"The model {model.name!r} has no alias {alias!r}. {others}")
     return number
 

@@ -39,7 +39,9 @@ class Encoder(Part, kind="encoder"):
         numbers = np.asarray(self._numbers(features), np.float64)
         known = np.isfinite(numbers)
         self.center_ = numbers.sum(axis=0, where=known) / np.maximum(known.sum(axis=0), 1)
-        span = numbers.max(0, where=known, initial=-np.inf) - numbers.min(0, where=known, initial=np.inf)
+        span = numbers.max(0, where=known, initial=-np.inf) - numbers.min(
+            0, where=known, initial=np.inf
+        )
         self.factor_ = (1 / np.where(span > 0, span, 1)).astype(np.float32)
         return self
 

@@ -79,7 +79,9 @@ class EstimatorModel(Model, kind="estimator_model"):
     def plan(self, data: Any, spare: Sequence[Any]) -> None:
         """Decide which columns copies are fitted on: all, but spare text needs a Pipeline."""
         if isinstance(data, pd.DataFrame):
-            usable = data.columns if _split(self.estimator)[0] else data.select_dtypes("number").columns
+            usable = (
+                data.columns if _split(self.estimator)[0] else data.select_dtypes("number").columns
+            )
             self.columns_ = [name for name in data.columns if name in usable or name not in spare]
 
     def _choose(self, present: list[Any], spare: Sequence[Any]) -> list[Any]:
@@ -181,10 +183,14 @@ class EstimatorModel(Model, kind="estimator_model"):
         stacked = library and isinstance(self.final, library.StackingClassifier)
         return isinstance(members, list) and len(members) > 1 and not stacked
 
-    def run(self, batch: Batch, summaries: Sequence[Summary], silent: Array | None = None) -> Results:
+    def run(
+        self, batch: Batch, summaries: Sequence[Summary], silent: Array | None = None
+    ) -> Results:
         """The output and summaries; without the ``silent`` (members, rows) votes, if given."""
         self.refuse_changes()
-        fast = self.forest is not None and hasattr(self.final, "classes_") != (self.classes_ is None)
+        fast = self.forest is not None and hasattr(self.final, "classes_") != (
+            self.classes_ is None
+        )
         if not fast and not (self.has_votes and (summaries or silent is not None)):
             return super().run(batch, summaries)
         if len(batch) == 0:
@@ -235,7 +241,9 @@ class EstimatorModel(Model, kind="estimator_model"):
             raise ConformalError("A FrozenEstimator cannot be fitted on folds. Unwrap it.")
         data = table.data(self.columns_)
         with blaming(f"Fitting a copy of the {self.describe()}"):
-            fitted = clone(self.estimator).fit(data, y if self.classes_ is None else self.classes_[y])
+            fitted = clone(self.estimator).fit(
+                data, y if self.classes_ is None else self.classes_[y]
+            )
         model = EstimatorModel(fitted)
         model.classes_ = self.classes_
         model.bind(data, ())

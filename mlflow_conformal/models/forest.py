@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import refuse_rows
 from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.models.votes import Votes
@@ -104,7 +103,7 @@ class Forest:
             X = np.stack([X, np.where(gaps, np.float32(-np.inf), X)], axis=2).reshape(len(X), -1)
         leaves = np.empty((len(self.roots), len(X)), np.int32)
         words = self.nodes.ravel()
-        cells = np.require(X, requirements="CW")
+        cells = np.require(X, requirements=["C", "W"])
         kernels.walk(words, words.view(np.float32), self.roots, cells, complete, leaves)
         return Votes(self.values, leaves)
 

@@ -79,7 +79,9 @@ class PyfuncModel(Model, kind="mlflow_model"):
             return data
         casts = {"double": np.float64, "float": np.float32, "string": object}
         declared = {spec.name: getattr(spec.type, "name", "") for spec in inputs.inputs}
-        return data.astype({name: casts[declared[name]] for name in data if declared[name] in casts})
+        return data.astype(
+            {name: casts[declared[name]] for name in data if declared[name] in casts}
+        )
 
     def describe(self) -> str:
         return f"MLflow model {self.uri}"

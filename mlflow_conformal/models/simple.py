@@ -42,7 +42,11 @@ class ColumnModel(Model, kind="column_model"):
             # A request may spell a probability as the whole number 0 or 1.
             return column.astype(np.float64) if column.dtype.kind in "iu" else column
         columns = np.stack([batch.table.column(name) for name in self.names], axis=1)
-        return columns if batch.table.schema.columns is None else pd.DataFrame(columns, None, self.names)
+        return (
+            columns
+            if batch.table.schema.columns is None
+            else pd.DataFrame(columns, None, self.names)
+        )
 
     def describe(self) -> str:
         return f"column {', '.join(map(str, self.names))}"

@@ -60,7 +60,9 @@ def _errors(output: Array, y: Array) -> Array:
 
 def _folds(rows: int, n_folds: int, seed: int) -> list[tuple[Array, Array]]:
     fold = generator(seed, "folds").permutation(rows) % n_folds
-    return [(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in range(min(n_folds, rows))]
+    return [
+        (np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in range(min(n_folds, rows))
+    ]
 
 
 def gather(parts: Sequence[Array], rows: Sequence[Array]) -> Array:
@@ -133,7 +135,9 @@ class _HeldOut:
         if drawn is None or not isinstance(self.model, EstimatorModel):
             return None
         final, classes = self.model.final, self.model.classes_
-        for member, sample in list(zip(final.estimators_, final.estimators_samples_, strict=True))[:3]:
+        for member, sample in list(zip(final.estimators_, final.estimators_samples_, strict=True))[
+            :3
+        ]:
             # A tree's root holds the mean target of its bag.
             root = member.tree_.value[0, 0] if hasattr(member, "tree_") else np.nan
             targets = self.y[sample]

@@ -48,7 +48,7 @@ class Martingale:
 
 @dataclass(frozen=True)
 class SimpleJumper(Martingale):
-    """Bets ``1 + e·(p − ½)`` for each ``e`` in ``slopes``; the share ``jump`` changes bet each step.
+    """Bets ``1 + e·(p − ½)`` for each ``e`` in ``slopes``; each step, ``jump`` of it is rebet.
 
     >>> SimpleJumper().first_alarm([0.01] * 20)
     10
@@ -68,7 +68,7 @@ class SimpleJumper(Martingale):
             gains.append(sum(won))
             kept = (1 - jump) / gains[-1]
             shares = [amount * kept + spread for amount in won]
-        return np.cumsum(np.log(gains))
+        return np.asarray(np.log(gains).cumsum())
 
 
 def _log_step(p: Array, a: Any, b: Any) -> Array:
@@ -123,7 +123,7 @@ class SleeperDrifter(Martingale):
     def _log_capital(self, p: Array) -> Array:
         rate, (a, b) = float(as_level(self.rate, "rate")), _as_bets(self.bets).T[..., None]
         period = as_count(self.period, "period")
-        capital = (np.arange(len(p)) // period + 1) * np.log1p(-rate)
+        capital: Array = (np.arange(len(p)) // period + 1) * np.log1p(-rate)
         for wakening, start in enumerate(range(0, len(p), period)):
             awake = np.full((len(a), 1), np.log(rate / len(a)) + wakening * np.log1p(-rate))
             for piece in pieces(len(p) - start, PIECE_CELLS // len(a)):

@@ -168,7 +168,9 @@ class Stream:
 
         def replay() -> Iterator[Array]:
             for row, code in enumerate(ledger.rows["code"].tolist()):
-                yield clip(view.output[row] + np.array(before.scores(code)) * units[row], view.bounds)
+                yield clip(
+                    view.output[row] + np.array(before.scores(code)) * units[row], view.bounds
+                )
                 before.append(float(ledger.scores["signed"][row]), code)
 
         return replay()
@@ -196,7 +198,12 @@ class Stream:
         def thresholds(row: int) -> None:
             code = code_of[row]
             size = len(signed.scores(code))
-            points.append([signed.at(rank(p, size, side), code) for p, side in zip(quantiles, sides, strict=True)])
+            points.append(
+                [
+                    signed.at(rank(p, size, side), code)
+                    for p, side in zip(quantiles, sides, strict=True)
+                ]
+            )
             if score.two_sided:
                 intervals(row)
 
@@ -210,7 +217,9 @@ class Stream:
         bounds, empty = view.tidy(np.array(ends))
         tau = None if self._rng is None else self._rng.random(len(y))
         columns = np.reshape(points, (len(y), len(sides))).T
-        shifted = [shift(view.output, location.unit, *pair) for pair in zip(columns, sides, strict=True)]
+        shifted = [
+            shift(view.output, location.unit, *pair) for pair in zip(columns, sides, strict=True)
+        ]
         return StreamResult(
             covered=(bounds[:, 0] <= y) & (y <= bounds[:, 1]) & ~empty,
             p_values=tally.p_value(tau, score.two_sided),
@@ -247,7 +256,9 @@ class Stream:
             follow(kept, ledger.scores[table], codes, decide if table == name else None)
         p = Tally(*np.reshape(counts, (*scores.shape, 3)).transpose(2, 0, 1)).at_least(tau)
         held = np.array(sets, bool).reshape(scores.shape)
-        return StreamResult(held[own], p[own], np.array(levels, np.float64), sets=held, class_p_values=p)
+        return StreamResult(
+            held[own], p[own], np.array(levels, np.float64), sets=held, class_p_values=p
+        )
 
 
 def enbpi(
@@ -266,5 +277,6 @@ def enbpi(
     window, in which each new error replaces the oldest. ``options`` go to `ConformalRegressor`.
     """
     cv = Bootstrap(n_resamples, block_size, plus=False)
-    predictor = ConformalRegressor(estimator, cv=cv, **{"nonconformity": "signed"} | options).fit(X, y)
+    options.setdefault("nonconformity", "signed")
+    predictor = ConformalRegressor(estimator, cv=cv, **options).fit(X, y)
     return Stream(predictor, confidence, window=len(predictor.ledger), adapt=adapt)

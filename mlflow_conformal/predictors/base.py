@@ -34,7 +34,6 @@ from mlflow_conformal.signals.weights import DensityRatio
 
 V = TypeVar("V", bound=View)
 
-_LEARNING_SHARE = 1 / 3
 _LEARNING_ROWS = 10_000
 _NO_ROWS = np.zeros(0, np.uint64)
 
@@ -131,7 +130,7 @@ class ConformalPredictor(Part, Generic[V]):
     def adopt(self, draft: Self) -> Self:
         """Take over a finished draft, so that a failed calibration changes nothing."""
         self.candidates_ = None
-        vars(self).update(vars(draft))
+        self.__dict__.update(vars(draft))
         return self
 
     def new_member(self, model: Model, data: Any) -> Member:
@@ -168,7 +167,7 @@ class ConformalPredictor(Part, Generic[V]):
         return self.schema.read(rows.data), self.targets(rows.y)
 
     def find_training(
-        self, rows: LocalRows | SparkRows, train: Any, needed: bool
+        self, rows: LocalRows | SparkRows, train: Any, needed: bool, share: float = 1 / 3
     ) -> tuple[Training | None, LocalRows | SparkRows, Array]:
         """Rows to learn from, the rows left to calibrate on, and the former's fingerprints."""
         model, seed = self.members_.first.model, self.seed_
@@ -178,7 +177,7 @@ class ConformalPredictor(Part, Generic[V]):
             table, y = self.read(labelled(*train).local(seed))
             training = Training.seen_by(model, table, y, seed)
         elif needed:
-            part, rows = rows.split(min(int(len(rows) * _LEARNING_SHARE), _LEARNING_ROWS), seed)
+            part, rows = rows.split(min(int(len(rows) * share), _LEARNING_ROWS), seed)
             table, y = self.read(part)
             training = Training(Batch(table, model), y, seed)
         else:
@@ -213,7 +212,9 @@ class ConformalPredictor(Part, Generic[V]):
 
     def _observed(self, measured: dict[str, Any], table: Table, y: Array) -> dict[str, Any]:
         prints = fingerprints(table, y)
-        return self._observe(measured, y, generator_for(prints, self.seed_, "scores")) | {"fingerprint": prints}
+        return self._observe(measured, y, generator_for(prints, self.seed_, "scores")) | {
+            "fingerprint": prints
+        }
 
     def score_readings(self, readings: dict[str, Any], table: Table, y: Array) -> Ledger:
         """A ledger of rows whose final readings are known."""
@@ -225,7 +226,11 @@ class ConformalPredictor(Part, Generic[V]):
         rows = {"code": np.zeros(len(finished["y"]), np.int8)}
         if categories is not None:
             rows["code"] = categories.codes.astype(np.int32)
-        for name, key in [("fingerprint", "fingerprint"), ("weight", "weights"), ("judges", "judges")]:
+        for name, key in [
+            ("fingerprint", "fingerprint"),
+            ("weight", "weights"),
+            ("judges", "judges"),
+        ]:
             if key in finished:
                 rows[name] = finished[key]
         return Ledger(scores, rows, None if categories is None else list(categories.names), spent)
@@ -262,7 +267,7 @@ class ConformalPredictor(Part, Generic[V]):
         if "judges" in self.ledger.rows:
             raise ConformalError(
                 f"{what} is unsound with CV+ or jackknife+, where each score belongs to the models "
-                "that never saw its row. Use cv='oob' or Bootstrap(plus=False), or replace the scores."
+                "that never saw its row. Use cv='oob' or Bootstrap(plus=False)."
             )
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
@@ -280,7 +285,9 @@ class ConformalPredictor(Part, Generic[V]):
         new_member = partial(draft.new_member, member.model, rows.data)
         fitted = resampling.fit(self.cv, new_member, table, targets, groups, draft.seed_)
         draft.members_, draft.guarantee_ = fitted.members, fitted.guarantee.value
-        draft.ledger_ = draft.score_readings(fitted.readings, table.take(fitted.rows), targets[fitted.rows])
+        draft.ledger_ = draft.score_readings(
+            fitted.readings, table.take(fitted.rows), targets[fitted.rows]
+        )
         draft.ledger_.spent = fingerprints(table, targets)
         return self.adopt(draft)
 
@@ -311,6 +318,15 @@ class ConformalPredictor(Part, Generic[V]):
     def signals(self) -> dict[str, Signal]:
         """The fitted signals, by slot."""
         return self.members.first.signals
+
+    @property
+    def method(self) -> dict[str, str]:
+        """The score and the signals, in words."""
+        signals = {
+            slot: signal.describe() for slot, signal in self.signals.items() if slot != "band"
+        }
+        by_class = {"mondrian": "ByClass()"} if self.by_class_ else {}
+        return {"nonconformity": self.describe_score()} | signals | by_class
 
     @property
     def guarantee(self) -> Guarantee:
@@ -346,11 +362,15 @@ class ConformalPredictor(Part, Generic[V]):
         pooled = self.members_.pooled(readings)
         return self.view_of(table, pooled, readings if "judges" in self.ledger.rows else None)
 
-    def view_of(self, table: Table, pooled: dict[str, Any], each: dict[str, Any] | None = None) -> V:
+    def view_of(
+        self, table: Table, pooled: dict[str, Any], each: dict[str, Any] | None = None
+    ) -> V:
         """A view of known readings: the members' mean, and for CV+ those of ``each`` member."""
         categories = pooled.get("mondrian")
         rows = self.ledger.place(categories, pooled.get("weights"))
-        return self._view(View(table, self.ledger, pooled["output"], categories, rows), each or pooled)
+        return self._view(
+            View(table, self.ledger, pooled["output"], categories, rows), each or pooled
+        )
 
     def views(self, X: Any) -> Iterator[tuple[slice, V]]:
         """Views of consecutive runs of ``X``: one, unless there are many members."""
@@ -363,8 +383,8 @@ class ConformalPredictor(Part, Generic[V]):
         if len(view) and np.any(lacking):
             where = "" if self.ledger.names is None else " in each category"
             warnings.warn(
-                f"Some answers are unbounded: {float(confidence) * 100:g}% confidence needs at least "
-                f"{count(self.rows_needed(confidence), 'calibration row')}{where}"
+                f"Some answers are unbounded: {float(confidence) * 100:g}% confidence needs "
+                f"at least {count(self.rows_needed(confidence), 'calibration row')}{where}"
                 f"{', and more with uneven weights' if 'weight' in self.ledger.rows else ''}.",
                 UnboundedWarning,
                 stacklevel=3,

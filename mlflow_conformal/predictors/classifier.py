@@ -139,7 +139,9 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassView], kind="
             classes = model.find_classes(table, rows.labels())
         self.classes_ = model.classes_ = classes
         if classes.ndim != 1 or not 2 <= len(classes) == len(set(self.labels)):
-            raise ConformalError(f"Classes must be two or more distinct labels: {listing(classes)}.")
+            raise ConformalError(
+                f"Classes must be two or more distinct labels: {listing(classes)}."
+            )
         limits.refuse_above(len(classes), limits.CATEGORIES, "classes", "Is this a regression?")
 
     def _observe(self, measured: Columns, y: Array, rng: np.random.Generator) -> Columns:
@@ -160,5 +162,8 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassView], kind="
 
     def _view(self, view: View, readings: dict[str, Any]) -> ClassView:
         return ClassView(
-            **vars(view), score=self.score_, probabilities=readings["output"], by_class=self.by_class_
+            **vars(view),
+            score=self.score_,
+            probabilities=readings["output"],
+            by_class=self.by_class_,
         )

@@ -67,7 +67,7 @@ class Ledger(Part, kind="ledger"):
         self.sizes = next(iter(self.tables.values())).sizes
         digest = hashlib.sha256(repr(self.names).encode())
         for values in (*self.scores.values(), *self.rows.values(), *(self.adapted or ())):
-            digest.update(np.ascontiguousarray(values))
+            digest.update(np.ascontiguousarray(values).data)
         self.id = digest.hexdigest()[:8]
 
     def _relative(self, weights: Array | None) -> Array | None:
@@ -90,7 +90,9 @@ class Ledger(Part, kind="ledger"):
         if "weight" not in self.rows:
             return self.sizes.astype(np.float64)
         weights = self.rows["weight"] / self._top_weight
-        sums, squares = (np.bincount(self.rows["code"], w, len(self.sizes)) for w in (weights, weights**2))
+        sums, squares = (
+            np.bincount(self.rows["code"], w, len(self.sizes)) for w in (weights, weights**2)
+        )
         return np.asarray(sums**2 / np.where(squares > 0, squares, 1))
 
     def under(self, names: list[str] | None) -> Self:
@@ -100,7 +102,9 @@ class Ledger(Part, kind="ledger"):
         names = list(dict.fromkeys([*names, *self.names]))
         refuse_above(len(names), CATEGORIES, "categories", "Pool rare ones with min_size.")
         codes = Categories(self.rows["code"], self.names).among(positions(names))
-        return type(self)(self.scores, self.rows | {"code": codes.astype(np.int32)}, names, self.spent)
+        return type(self)(
+            self.scores, self.rows | {"code": codes.astype(np.int32)}, names, self.spent
+        )
 
     def extended(self, newer: Sequence[Self], window: int | None) -> Self:
         """These rows followed by the newer ones, of which the last ``window`` are kept."""

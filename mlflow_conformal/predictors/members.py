@@ -9,10 +9,10 @@ from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.limits import PIECE_CELLS
-from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.sources import Columns, stack
 from mlflow_conformal.core.table import Table
+from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.models.base import Batch, Model
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.pyfunc import mlflow_model

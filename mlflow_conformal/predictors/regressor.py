@@ -17,7 +17,10 @@ from mlflow_conformal.scores.regression import REGRESSION_SCORES, Location, Regr
 from mlflow_conformal.signals.base import Signal
 from mlflow_conformal.signals.difficulty import as_signal
 from mlflow_conformal.signals.mondrian import as_categorizer
-from mlflow_conformal.signals.quantiles import BANDS, Band
+from mlflow_conformal.signals.quantiles import Band, LeafQuantiles, TreeQuantiles
+from mlflow_conformal.signals.residuals import ResidualQuantiles
+
+BANDS = {"cqr": TreeQuantiles, "cqr_leaves": LeafQuantiles, "cqr_residuals": ResidualQuantiles}
 
 
 class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionView], kind="regressor"):  # type: ignore[misc]
@@ -89,13 +92,18 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionView], kin
             parts.append(view.interval(level)[0])
         return joined(parts)
 
-    def predict_p(self, X: Any, y: Any, smoothing: bool = False, random_state: Seed = None) -> Array:
-        """The p-value of each row's ``y``. An interval holds the ``y`` with ``p > 1 − confidence``."""
+    def predict_p(
+        self, X: Any, y: Any, smoothing: bool = False, random_state: Seed = None
+    ) -> Array:
+        """The p-value of each row's ``y``. Intervals hold those above ``1 − confidence``."""
         table = self.schema.read(X)
         targets = as_finite(as_vector(y, "y", len(table)), "y")
         tau = generator(random_state).random(len(table)) if smoothing else None
         return joined(
-            [v.p_values(targets[run], None if tau is None else tau[run]) for run, v in self.views(table)]
+            [
+                v.p_values(targets[run], None if tau is None else tau[run])
+                for run, v in self.views(table)
+            ]
         )
 
     def predict_distribution(self, X: Any) -> Distribution:
@@ -105,7 +113,9 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionView], kin
     def targets(self, y: Array) -> Array:
         values = as_finite(y, "y")
         outside = (values < self.bounds_[0]) | (values > self.bounds_[1])
-        refuse_rows(outside, f"y is outside bounds={self.bounds}", "Correct it, or widen the bounds.")
+        refuse_rows(
+            outside, f"y is outside bounds={self.bounds}", "Correct it, or widen the bounds."
+        )
         return values
 
     def describe_score(self) -> str:
@@ -143,7 +153,9 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionView], kin
         return self._score.table
 
     def _locate(self, readings: dict[str, Any]) -> Location:
-        return self._score.locate(readings["output"], readings.get("difficulty", 1.0), readings.get("band"))
+        return self._score.locate(
+            readings["output"], readings.get("difficulty", 1.0), readings.get("band")
+        )
 
     def _scores(self, observed: dict[str, Any]) -> Columns:
         location, y = self._locate(observed), observed["y"]
@@ -154,7 +166,9 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionView], kin
 
     def _view(self, view: View, readings: dict[str, Any]) -> RegressionView:
         location = self._locate(readings)
-        return RegressionView(**vars(view), score=self._score, location=location, bounds=self.bounds_)
+        return RegressionView(
+            **vars(view), score=self._score, location=location, bounds=self.bounds_
+        )
 
 
 def _as_bounds(bounds: Any) -> Bounds:
@@ -164,5 +178,7 @@ def _as_bounds(bounds: Any) -> Bounds:
     except (TypeError, ValueError):
         limits = np.nan, np.nan
     if not limits[0] < limits[1]:
-        raise ConformalError(f"bounds must be (low, high) with low < high, or None; not {bounds!r}.")
+        raise ConformalError(
+            f"bounds must be (low, high) with low < high, or None; not {bounds!r}."
+        )
     return limits

@@ -103,7 +103,9 @@ def fit(
         readings["mondrian"] = shared.finish(measured)
     if getattr(cv, "plus", True) and len(members) > 1:
         readings["judges"] = judges.argmax(axis=1) if judges.sum() == len(rows) else judges
-    return Fitted(Members(members), readings, rows, _guarantee(cv, splits, len(y), groups is not None))
+    return Fitted(
+        Members(members), readings, rows, _guarantee(cv, splits, len(y), groups is not None)
+    )
 
 
 def _splits(cv: Any, table: Table, y: Array, groups: Any, seed: int) -> list[tuple[Array, Array]]:
@@ -189,10 +191,12 @@ def _fit_out_of_bag(member: Member, table: Table, y: Array, seed: int) -> Fitted
     if drawn is None or not isinstance(model, EstimatorModel):
         raise ConformalError(
             f"cv='oob' needs a bagged ensemble in which every row is left out of some member, and "
-            f"this {model.describe()} is not. Set bootstrap=True and use 50 or more members, or cv=5."
+            f"this {model.describe()} is not. Use bootstrap=True and 50 or more members, or cv=5."
         )
     training = Training(Batch(table, model, run=partial(model.run, silent=drawn)), y, seed)
     measured = member.measure_held_out(training, FOLDS)
     member.learn(training)
     member.settle(measured)
-    return Fitted(Members([member]), member.finish(measured), np.arange(len(y)), Guarantee.APPROXIMATE)
+    return Fitted(
+        Members([member]), member.finish(measured), np.arange(len(y)), Guarantee.APPROXIMATE
+    )

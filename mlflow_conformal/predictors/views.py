@@ -15,7 +15,7 @@ from mlflow_conformal.core.integrals import Bounds
 from mlflow_conformal.core.table import Table
 from mlflow_conformal.predictors.ledger import Ledger
 from mlflow_conformal.scores.classification import ClassScore
-from mlflow_conformal.scores.regression import Location, RegressionScore
+from mlflow_conformal.scores.regression import Location, RegressionScore, interval_score
 
 STATUSES = np.array(["ok", "unbounded", "unseen_category", "empty"], dtype=object)
 
@@ -58,16 +58,24 @@ class RegressionView(View):
         return self.ledger.tables[self.score.table]
 
     def unbounded(self, confidence: Fraction) -> Any:
-        return self.ranking.unbounded(self.score.top_level(self.ledger.level(confidence)), self.rows)
+        return self.ranking.unbounded(
+            self.score.top_level(self.ledger.level(confidence)), self.rows
+        )
 
     def interval(self, confidence: Fraction) -> tuple[Array, Array]:
         """Intervals of shape ``(n, 2)``, and which of them are empty."""
         ends = np.empty((2, len(self)))
-        for out, end in zip(ends, self.score.ends(self.location, self.ledger.level(confidence)), strict=True):
+        for out, end in zip(
+            ends, self.score.ends(self.location, self.ledger.level(confidence)), strict=True
+        ):
             anchor = end.anchor if end.sign > 0 else -end.anchor
             reached = self.ranking.reach(anchor, self.location.unit, end.level, end.side, self.rows)
             np.multiply(reached, end.sign, out=out)
         return self.tidy(ends)
+
+    def costs(self, y: Array, confidence: Fraction) -> Array:
+        """Each row's interval score."""
+        return interval_score(self.interval(confidence)[0], y, confidence)
 
     def tidy(self, ends: Array) -> tuple[Array, Array]:
         """Close the intervals whose ends cross to the middle of their band, then clip."""
@@ -158,6 +166,10 @@ class ClassView(View):
         rows = Rows(y, self.rows.weights) if self.by_class else self.rows
         tally = self.ledger.tables[name].tally(self.own_scores, [y], u, rows)
         return np.asarray(tally.p_value(tau, two_sided=False))
+
+    def costs(self, y: Array, confidence: Fraction) -> Array:
+        """Each row's set size."""
+        return np.asarray(self.sets(confidence).sum(axis=1))
 
     def sets(self, confidence: Fraction, smoothed: Array | None = None) -> Array:
         """Which classes each row keeps: exactly by rank, or by their ``smoothed`` p-values."""

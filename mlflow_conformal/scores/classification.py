@@ -93,7 +93,9 @@ class SAPS(_Ranked, kind="saps"):
 
     def descending(self, p: Array, ranks: Array, u: Any) -> Any:
         top = p[:, :1]
-        return np.where(ranks == 1, u * top, top + (ranks - 2 + u) * as_amount(self.weight, "weight"))
+        return np.where(
+            ranks == 1, u * top, top + (ranks - 2 + u) * as_amount(self.weight, "weight")
+        )
 
 
 class UserScore(ClassScore, kind="user_score"):

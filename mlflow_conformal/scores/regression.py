@@ -84,6 +84,13 @@ class RegressionScore:
         return (1 + level) / 2 if self.two_sided else level
 
 
+def interval_score(intervals: Array, y: Array, confidence: Fraction) -> Array:
+    """The width, plus 2/ε times the distance by which ``y`` is missed (Winkler 1972)."""
+    lower, upper = intervals.T
+    miss = np.maximum(np.maximum(lower - y, y - upper), 0)
+    return np.asarray(upper - lower + 2 / float(1 - confidence) * miss)
+
+
 REGRESSION_SCORES = {
     "absolute": RegressionScore(),
     "signed": RegressionScore(two_sided=True),

@@ -1,5 +1,6 @@
 """What our own learners see of a row: its features, and what the model says about it."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -9,21 +10,34 @@ from mlflow_conformal.core.parts import Part
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.encoding import Encoder
 from mlflow_conformal.models.training import Training
+from mlflow_conformal.models.votes import Summary, spread
 from mlflow_conformal.signals.base import Prediction
 
 
 class Context(Part, kind="context"):
-    """The encoded features, followed by the encoded prediction."""
+    """The encoded features, followed by the prediction and, of a forest, the trees' spread."""
 
     def fit(self, training: Training) -> Self:
-        """Learn the ranges of both."""
+        """Learn their ranges."""
+        self.spread_ = getattr(training.batch.model, "forest", None) is not None
         self.features_ = Encoder().fit(training.batch.features)
-        self.opinion_ = Encoder().fit(Prediction().measure(training.batch))
+        self.opinion_ = Encoder().fit(self._opinion(training.batch))
         return self
+
+    @property
+    def n_features(self) -> int:
+        """The number of leading columns that are features."""
+        return len(self.features_.center_)
+
+    def summaries(self) -> Sequence[Summary]:
+        """What it reads of the model's votes."""
+        return [spread] * self.spread_
+
+    def _opinion(self, batch: Batch) -> Array:
+        summaries = [batch.read(summary) for summary in self.summaries()]
+        return np.column_stack([Prediction().measure(batch), *summaries])
 
     def of(self, batch: Batch) -> Array:
         """A finite float32 matrix."""
-        if len(batch) == 0:
-            return np.zeros((0, len(self.features_.center_) + 1), np.float32)
-        opinion = self.opinion_.transform(Prediction().measure(batch))
+        opinion = self.opinion_.transform(self._opinion(batch))
         return np.hstack([self.features_.transform(batch.features), opinion])

@@ -25,7 +25,7 @@ from mlflow_conformal.signals.neighbours import Neighbours
 Scale: TypeAlias = bool | Literal["minmax"]
 
 _FLOOR = 1e-3
-_KINDS = ("std", "distance", "residual")
+_CUSHIONS = {"std": 0.3, "distance": 2.0, "residual": 0.3}
 
 
 class Difficulty(Signal):
@@ -33,11 +33,16 @@ class Difficulty(Signal):
 
     ``scale=True`` divides by the mean over the calibration rows, ``"minmax"`` maps their range to
     [0, 1] as crepes does, and ``False`` leaves the raw units. ``beta`` is in the scaled units; by
-    default it is a tenth of the mean.
+    default it is a share of the mean: a tenth, or more for the noisier neighbour estimates.
     """
 
     beta: float | None
     scale: Scale
+
+    @property
+    def _cushion(self) -> float:
+        """The default ``beta``, as a share of the mean."""
+        return 0.1
 
     def settle(self, measured: Array) -> None:
         if self.scale not in (True, False, "minmax"):
@@ -49,7 +54,7 @@ class Difficulty(Signal):
         if self.scale:
             self.divisor_ = float(high - low or 1.0) if high < np.inf else unit_of(positive)
         typical = unit_of(positive) / self.divisor_
-        self.beta_ = typical / 10 if self.beta is None else as_amount(self.beta, "beta")
+        self.beta_ = typical * self._cushion if self.beta is None else as_amount(self.beta, "beta")
         self.floor_ = min(_FLOOR * typical, self.beta_ or np.inf)
 
     def finish(self, measured: Array) -> Array:
@@ -113,8 +118,8 @@ class KNNDifficulty(Difficulty, kind="knn_difficulty"):
         self.max_rows = max_rows
 
     def learn(self, training: Training) -> None:
-        if self.kind not in _KINDS:
-            raise ConformalError(f"{self.kind!r} is no kind. {suggestion(self.kind, _KINDS)}")
+        if self.kind not in _CUSHIONS:
+            raise ConformalError(f"{self.kind!r} is no kind. {suggestion(self.kind, _CUSHIONS)}")
         sample = training.sample(as_count(self.max_rows, "max_rows"))
         self.k_ = min(as_count(self.k, "k"), len(sample))
         self.encoder_ = Encoder().fit(sample.batch.features)
@@ -123,6 +128,10 @@ class KNNDifficulty(Difficulty, kind="knn_difficulty"):
         if self.kind != "distance":
             self.labels_ = sample.y if self.kind == "std" else sample.errors()
         self.prepare()
+
+    @property
+    def _cushion(self) -> float:
+        return _CUSHIONS[self.kind]
 
     def prepare(self) -> None:
         if hasattr(self, "rows_"):
@@ -163,7 +172,9 @@ class ModelDifficulty(Difficulty, kind="model_difficulty"):
 
     reads_model = reads_features = True
 
-    def __init__(self, estimator: Any = None, beta: float | None = None, scale: Scale = True) -> None:
+    def __init__(
+        self, estimator: Any = None, beta: float | None = None, scale: Scale = True
+    ) -> None:
         self.estimator = estimator
         self.beta = beta
         self.scale = scale
@@ -175,6 +186,10 @@ class ModelDifficulty(Difficulty, kind="model_difficulty"):
 
     def named_columns(self) -> Sequence[Any] | None:
         return None if isinstance(self.estimator, Pipeline) or not self.learns else ()
+
+    def summaries(self) -> Sequence[Summary]:
+        context = getattr(self, "context_", None)
+        return () if context is None else context.summaries()
 
     def learn(self, training: Training) -> None:
         errors = training.errors()
@@ -193,6 +208,8 @@ class ModelDifficulty(Difficulty, kind="model_difficulty"):
         if not hasattr(self, "model_"):
             self.model_, self.context_, self.unit_ = EstimatorModel(self.estimator), None, 1.0
             self.model_.bind(batch.table.data(), ())
+        if len(batch) == 0:
+            return np.zeros(0)
         if self.context_ is None:
             return Batch(batch.table, self.model_).output * self.unit_
         return array_batch(self.context_.of(batch), self.model_).output * self.unit_
@@ -202,7 +219,11 @@ class ModelDifficulty(Difficulty, kind="model_difficulty"):
         return f"ModelDifficulty({name})"
 
 
-DIFFICULTIES = {"knn": KNNDifficulty, "variance": VarianceDifficulty, "model": ModelDifficulty}
+DIFFICULTIES: dict[str, type[Difficulty]] = {
+    "knn": KNNDifficulty,
+    "variance": VarianceDifficulty,
+    "model": ModelDifficulty,
+}
 
 
 def as_signal(spec: Any, slot: str = "difficulty") -> Signal:

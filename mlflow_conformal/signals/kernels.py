@@ -56,7 +56,10 @@ def select(
             place = k
             while place > 0 and square < squares[i, place - 1]:
                 if place < k:
-                    squares[i, place], nearest[i, place] = squares[i, place - 1], nearest[i, place - 1]
+                    squares[i, place], nearest[i, place] = (
+                        squares[i, place - 1],
+                        nearest[i, place - 1],
+                    )
                 place -= 1
             if place < k:
                 squares[i, place], nearest[i, place] = square, j

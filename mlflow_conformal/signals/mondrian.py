@@ -1,6 +1,5 @@
 """Mondrian categorizers: each category gets the guarantee on its own (Vovk et al. 2005)."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -69,7 +68,9 @@ class Groups(Categorizer, kind="groups"):
         return Categories(found.codes, names).merged()
 
     def describe(self) -> str:
-        column = self.source_.describe() if isinstance(self.source_, Function) else repr(self.column)
+        column = (
+            self.source_.describe() if isinstance(self.source_, Function) else repr(self.column)
+        )
         return f"Groups({column}{f', min_size={self.min_size}' if self.min_size else ''})"
 
 
@@ -99,7 +100,9 @@ class Bins(Categorizer, kind="bins"):
                 )
             self.source_ = difficulty
         else:
-            self.source_ = Prediction() if self.of == "prediction" else as_signal(self.of, "Bins' of")
+            self.source_ = (
+                Prediction() if self.of == "prediction" else as_signal(self.of, "Bins' of")
+            )
 
     def _numbers(self, measured: Array) -> Array:
         name = f"The value that {self.describe()} bins"

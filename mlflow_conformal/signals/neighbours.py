@@ -15,7 +15,7 @@ class Neighbours:
         from mlflow_conformal.signals import kernels
 
         self._select = kernels.select
-        self._stored = np.require(stored, requirements="CW")
+        self._stored = np.require(stored, requirements=["C", "W"])
         self._halves = (np.einsum("ij,ij->i", stored, stored, dtype=np.float64) / 2).astype("f4")
         self._reach = np.sqrt(2 * float(self._halves.max()))
 

@@ -1,7 +1,8 @@
 """Bands of quantiles for conformalized quantile regression (Romano, Patterson and Candès 2019)."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -13,10 +14,9 @@ from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.models.base import Batch, Model
-from mlflow_conformal.models.training import Training, array_batch, fit_forest, unit_of, unitless
+from mlflow_conformal.models.training import Training
 from mlflow_conformal.models.votes import Summary, VoteQuantiles, Votes, leaf_numbers
 from mlflow_conformal.signals.base import Signal
-from mlflow_conformal.signals.context import Context
 
 _WHOLE = 2**30
 
@@ -79,8 +79,15 @@ class TreeQuantiles(Band, kind="tree_quantiles"):
 class LeafTable(Part, kind="leaf_table"):
     """The training labels in each leaf of a forest (Meinshausen 2006)."""
 
-    def fit(self, leaves: Array, labels: Array, n_leaves: int) -> "LeafTable":
-        """Record the ``(rows, trees)`` leaves of labelled rows."""
+    def fit(self, batch: Batch, labels: Array) -> Self:
+        """Record the leaves that labelled rows reach."""
+        forest = getattr(batch.model, "forest", None)
+        if forest is None:
+            raise ConformalError(
+                f"Quantiles of leaves need a random forest, not {batch.model.describe()}. "
+                "Use nonconformity='cqr_residuals', which works with any model."
+            )
+        leaves, n_leaves = batch.read(leaf_numbers), len(forest.values)
         order = np.argsort(labels, kind="stable")
         self.labels_ = labels[order]
         by_leaf = _indicator(leaves[order], n_leaves).T.tocsr()
@@ -89,14 +96,19 @@ class LeafTable(Part, kind="leaf_table"):
         return self
 
     def prepare(self) -> None:
+        self._summaries: dict[tuple[float, ...], Summary] = {}
         sizes = np.diff(self.starts_)
         # Whole-number weights add up to the same sum in any batch.
         weights = np.repeat(_WHOLE // np.maximum(sizes, 1).astype(np.int64), sizes)
         shape = (len(sizes), len(self.labels_))
         self._weights = sparse.csr_array((weights, self.members_, self.starts_), shape)
 
-    def quantiles(self, leaves: Array, levels: Sequence[float]) -> Array:
+    def summary(self, levels: tuple[float, ...]) -> Summary:
         """Quantiles of the labels that share a row's leaves, each tree having equal weight."""
+        return self._summaries.setdefault(levels, partial(self._quantiles, levels))
+
+    def _quantiles(self, levels: tuple[float, ...], votes: Votes) -> Array:
+        leaves = leaf_numbers(votes)
 
         def work(rows: slice) -> Array:
             mixed = _indicator(leaves[rows], self._weights.shape[0]) @ self._weights
@@ -131,36 +143,10 @@ class LeafQuantiles(Band, kind="leaf_quantiles"):
         self.coverage = coverage
 
     def summaries(self) -> Sequence[Summary]:
-        return (self._of_votes,)
-
-    def _of_votes(self, votes: Votes) -> Array:
-        return self.table_.quantiles(leaf_numbers(votes), self.levels)
+        return (self.table_.summary(self.levels),)
 
     def learn(self, training: Training) -> None:
-        model = training.batch.model
-        forest = getattr(model, "forest", None)
-        if forest is None:
-            raise ConformalError(
-                f"Quantiles of leaves need a scikit-learn random forest, not {model.describe()}. "
-                "Use nonconformity='cqr_residuals', which works with any model."
-            )
-        leaves = Batch(training.batch.table, model).read(leaf_numbers)
-        self.table_ = LeafTable().fit(leaves, training.y, len(forest.values))
+        self.table_ = LeafTable().fit(Batch(training.batch.table, training.batch.model), training.y)
 
     def measure(self, batch: Batch) -> Array:
-        return batch.read(self._of_votes)
-
-
-class ResidualQuantiles(Band, kind="residual_quantiles"):
-    """The prediction plus learnt quantiles of its held-out residuals. It suits any model."""
-
-    learns = reads_features = True
-
-    def __init__(self, coverage: float = 0.9) -> None:
-        self.coverage = coverage
-
-    def learn(self, training: Training) -> None:
-        raise NotImplementedError
-
-
-BANDS = {"cqr": TreeQuantiles, "cqr_leaves": LeafQuantiles, "cqr_residuals": ResidualQuantiles}
+        return batch.read(self.summaries()[0])

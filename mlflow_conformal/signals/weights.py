@@ -59,7 +59,9 @@ class DensityRatio(Signal, kind="density_ratio"):
         y = np.repeat([0, 1], [len(sample) for sample in samples])
         default = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
         with blaming("Fitting the density ratio"):
-            fitted = clone(default if self.estimator is None else self.estimator).fit(X.astype(float), y)
+            fitted = clone(default if self.estimator is None else self.estimator).fit(
+                X.astype(float), y
+            )
         self.model_ = EstimatorModel(fitted)
         self.model_.classes_ = np.arange(2)
         self.model_.bind(X, ())

@@ -33,7 +33,10 @@ class Needs(NamedTuple):
 
 
 def write(
-    predictor: ConformalPredictor[Any], folder: Path, options: dict[str, Any], shipped: Sequence[Path] = ()
+    predictor: ConformalPredictor[Any],
+    folder: Path,
+    options: dict[str, Any],
+    shipped: Sequence[Path] = (),
 ) -> Needs:
     """Write a predictor, and JSON ``options`` that go with it, to a new folder."""
     contents, modules = Contents(), set[str]()

@@ -85,7 +85,9 @@ class Contents:
         if tag != "part":
             return _BUILDERS[tag](self.decode(body))
         if body["kind"] not in Part.kinds:
-            raise ConformalError(f"The model has an unknown part, {body['kind']!r}. Upgrade this package.")
+            raise ConformalError(
+                f"The model has an unknown part, {body['kind']!r}. Upgrade this package."
+            )
         state = {name: self.decode(item) for name, item in body["state"].items()}
         self.parts.append(Part.kinds[body["kind"]].restore(state))
         return self.parts[-1]

@@ -34,13 +34,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _is_loose(name: str, shipped: Sequence[Path]) -> bool:
     """Whether a module is the user's own source, neither installed nor shipped with the model."""
-    file = getattr(sys.modules.get(name), "__file__", None)
+    file: str | None = getattr(sys.modules.get(name), "__file__", None)
     if not file or name in ("__main__", _OURS) or name in sys.stdlib_module_names:
         return False
-    homes = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib")]
+    homes: list[Any] = [
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        sysconfig.get_path("purelib"),
+    ]
     path = Path(file).resolve()
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return not installed and not any(path.is_relative_to(Path(h).resolve()) for h in [*homes, *shipped])
+    return not installed and not any(
+        path.is_relative_to(Path(h).resolve()) for h in [*homes, *shipped]
+    )
 
 
 def dump(objects: list[Any], path: Path, shipped: Sequence[Path]) -> set[str]:

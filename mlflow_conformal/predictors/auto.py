@@ -1,0 +1,176 @@
+"""Choose the tightest method, with labels that never calibrate it."""
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.sources import Columns, LocalRows, labelled
+from mlflow_conformal.core.table import Schema
+from mlflow_conformal.models.base import Batch, Model
+from mlflow_conformal.models.estimator import EstimatorModel
+from mlflow_conformal.models.training import Training
+from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.predictors.classifier import ConformalClassifier
+from mlflow_conformal.predictors.members import Member, Members, as_model
+from mlflow_conformal.predictors.regressor import ConformalRegressor
+from mlflow_conformal.scores.classification import CLASS_SCORES
+from mlflow_conformal.signals.mondrian import Bins, ByClass
+from mlflow_conformal.signals.quantiles import TreeQuantiles
+from mlflow_conformal.signals.residuals import ResidualQuantiles
+
+_FEWEST_ROWS = 60
+_MOST_ROWS = 10_000
+_FOLDS = 3
+_STANDARD_ERRORS = 2
+_MISSES_A_BIN = 10
+
+
+def auto_calibrate(
+    model: Any,
+    X: Any,
+    y: Any,
+    train: tuple[Any, Any] | None = None,
+    confidence: float = 0.9,
+    per_class: bool = False,
+    task: str | None = None,
+    **options: Any,
+) -> Any:
+    """Calibrate with the score, difficulty and categories that do best at ``confidence``.
+
+    Methods are judged by interval score or set size: on out-of-bag or cross-fitted predictions
+    of ``train``, or without it on half of the calibration rows, which then give no scores. So the
+    finite-sample guarantee holds. ``candidates`` of the result lists what was tried.
+
+    Parameters
+    ----------
+    model, X, y, train
+        As for the predictors and their ``calibrate``.
+    per_class
+        For a classifier, cover every class at the level.
+    task
+        ``"regression"`` or ``"classification"``; by default what the model's output suggests.
+    **options
+        Constructor arguments that every candidate must have, such as ``bounds`` or ``mondrian``.
+    """
+    level, adapter = as_level(confidence), as_model(model)
+    if options.get("cv") is not None:
+        raise ConformalError(
+            "Choosing a method with cv= would choose and calibrate on the same labels."
+        )
+    shown = labelled(X, y).preview()
+    task, preview = task or _task_of(adapter, shown, options), shown.data
+    kinds: dict[str, Any] = {
+        "regression": ConformalRegressor,
+        "classification": ConformalClassifier,
+    }
+    if task not in kinds or (per_class and task == "regression"):
+        raise ConformalError(
+            "task must be 'regression' or 'classification'; per_class needs the latter."
+        )
+    options |= {"mondrian": ByClass()} if per_class else {}
+    # The scout reads every column that any candidate may need.
+    widest = {"difficulty": "knn"} if task == "regression" else {}
+    scout: ConformalPredictor[Any] = kinds[task](adapter, **widest | options)
+    rows, member = scout.bind(X, y)
+    enough = train is not None or len(rows) >= 2 * _FEWEST_ROWS
+    training, rows, spent = scout.find_training(rows, train, enough, share=1 / 2)
+    if training is None or len(training) < _FEWEST_ROWS:
+        return kinds[task](model, **options).calibrate(X, y, train)
+
+    def candidate(method: dict[str, Any]) -> tuple[ConformalPredictor[Any], Member]:
+        predictor = kinds[task](model, **method | options)
+        vars(predictor).update(
+            {k: v for k, v in vars(scout).items() if k in ("schema_", "seed_", "classes_")}
+        )
+        return predictor, predictor.new_member(member.model, preview)
+
+    methods = _methods(task, member.model, level, len(rows))
+    methods = [{k: v for k, v in method.items() if k not in options} for method in methods]
+    methods = list({repr(method): method for method in methods}.values())
+    sample = training.sample(_MOST_ROWS)
+    tried: list[tuple[dict[str, Any], str, Array]] = []
+    for method in methods:
+        predictor, judged = candidate(method)
+        if not tried or predictor.rows_needed(level) <= len(rows):
+            costs = _costs(predictor, judged, sample, level)
+            tried.append((method, ", ".join(predictor.method.values()), costs))
+    winner, means = _choose(np.array([costs for *_, costs in tried]))
+    best, chosen = candidate(tried[winner][0])
+    measure = "interval_score" if task == "regression" else "mean_set_size"
+    best.candidates_ = [
+        {"method": tried[place][1], measure: float(means[place]), "chosen": place == winner}
+        for place in np.argsort(means, kind="stable").tolist()
+    ]
+    return best.complete(chosen, rows, training, spent)
+
+
+def _choose(costs: Array) -> tuple[int, Array]:
+    """The first candidate, unless another clearly costs less; and each one's mean cost.
+
+    On a small sample the lowest mean is often luck, and the first candidate is usually the best.
+    """
+    # A category that half of the sample cannot fill costs as much as the worst bounded row.
+    costs = np.minimum(costs, costs[np.isfinite(costs)].max(initial=0))
+    savings = costs[0] - costs
+    margins = _STANDARD_ERRORS * savings.std(axis=1) / np.sqrt(costs.shape[1])
+    means = costs.mean(axis=1)
+    return int(np.where(savings.mean(axis=1) >= margins, means, np.inf).argmin()), means
+
+
+def _task_of(model: Model, rows: LocalRows, options: dict[str, Any]) -> str:
+    if isinstance(model, EstimatorModel) and hasattr(model.estimator, "get_params"):
+        classifies = hasattr(model.estimator, "classes_") or hasattr(
+            model.estimator, "predict_proba"
+        )
+    else:
+        model.bind(rows.data, ())
+        output = model.predict(Batch(Schema.of(rows.data).read(rows.data).take(slice(2)), model))
+        classifies = (
+            np.size(output) > len(output) or rows.y.dtype.kind not in "fiu" or "classes" in options
+        )
+        classifies |= hasattr(getattr(model, "estimator", None), "predict_proba")
+    return "classification" if classifies else "regression"
+
+
+def _methods(task: str, model: Model, level: Fraction, rows: int) -> list[dict[str, Any]]:
+    """Constructor arguments to try, the likeliest to win first."""
+    if task == "classification":
+        return [{"nonconformity": name} for name in CLASS_SCORES]
+    coverage, n_bins = float(level), min(10, int(rows * (1 - level) / _MISSES_A_BIN))
+    methods: list[dict[str, Any]] = [
+        *({"nonconformity": ResidualQuantiles(coverage, shift)} for shift in (True, False)),
+        {},
+        {"nonconformity": "signed"},
+        {"difficulty": "knn"},
+        {"difficulty": "model"},
+    ]
+    if n_bins > 1:
+        methods.append({"nonconformity": "signed", "mondrian": Bins("prediction", n_bins)})
+    if model.has_votes:
+        methods += [{"difficulty": "variance"}, {"nonconformity": TreeQuantiles(coverage)}]
+        methods += [{"mondrian": Bins("variance", n_bins)}] * (n_bins > 1)
+    return methods
+
+
+def _costs(
+    predictor: ConformalPredictor[Any], member: Member, sample: Training, level: Fraction
+) -> Array:
+    """The cost of each row, when the other half of the sample calibrates."""
+    predictor.members_ = Members([member])
+    measured = member.measure_held_out(sample, _FOLDS)
+    member.settle(measured)
+
+    def half(rows: Array) -> tuple[Any, Any, Array]:
+        part: Columns = {name: values[rows] for name, values in measured.items()}
+        return member.finish(part), sample.batch.table.take(rows), sample.y[rows]
+
+    costs = []
+    for calibrating, judged in sample.folds(2):
+        predictor.ledger_ = predictor.score_readings(*half(calibrating))
+        readings, table, y = half(judged)
+        costs.append(predictor.view_of(table, readings).costs(y, level))
+    return np.concatenate(costs)
