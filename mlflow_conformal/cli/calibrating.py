@@ -81,11 +81,9 @@ def calibrate(
         console, file_options=pop_file_options(options), named=method.columns(), **options
     )
     predictor = bench.calibrate(method, levels[0], shift)
-    X, y = bench.rows("test")
+    X, y, groups = bench.test_rows()
     with console.step("Evaluating and logging"):
-        report = evaluate(
-            predictor, X, y, levels, {name: X[name] for name in bench.groups if name in X}
-        )
+        report = evaluate(predictor, X, y, levels, groups)
         flags = {"data": bench.data.name, "target": bench.target, "seed": bench.seed}
         facts = _log(
             report, register, bench.target, flags, threshold_column=threshold_column, plots=plots
@@ -144,8 +142,7 @@ def compare(
             if isinstance(spec, Method):
                 console.note(f"Variant {name}")
                 predictors[name] = bench.calibrate(spec, confidence)
-        X, y = bench.rows("test")
-        groups = {name: X[name] for name in bench.groups if name in X}
+        X, y, groups = bench.test_rows()
     with console.step(f"Comparing {len(predictors)} predictors"):
         result = comparison.compare(predictors, X, y, confidence, groups)
     facts, steps = {}, []

@@ -16,7 +16,7 @@ from mlflow_conformal.cli.tables import kinds
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_finite, generator, refuse_rows
 from mlflow_conformal.core.columns import ColumnType
-from mlflow_conformal.core.errors import ConformalError, blaming, count
+from mlflow_conformal.core.errors import ConformalError, blaming, count, listing
 from mlflow_conformal.core.table import Schema
 from mlflow_conformal.files.reading import Reader
 from mlflow_conformal.models.base import Model
@@ -54,6 +54,8 @@ class Workbench:
     named: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        if clash := set(self.drop) & {self.target, *self.groups, *self.named}:
+            raise ConformalError(f"--drop names {listing(clash)}, which another flag needs.")
         self.given: Model | None = None if self.model is None else as_model(column_or(self.model))
         with self.console.step(f"Reading {self.data}"):
             self.table = (
@@ -154,6 +156,15 @@ class Workbench:
         table = pd.concat([self.parts[name] for name in names if name in self.parts])
         table = table.sort_index() if self.train is None else table
         return table.drop(columns=self.target), table[self.target]
+
+    def test_rows(self) -> tuple[pd.DataFrame, pd.Series, dict[str, pd.Series]]:
+        """The features, labels and requested groups of the test rows."""
+        table = self.parts["test"]
+        return (
+            table.drop(columns=self.target),
+            table[self.target],
+            {name: table[name] for name in self.groups},
+        )
 
     @property
     def has_votes(self) -> bool:

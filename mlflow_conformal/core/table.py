@@ -67,14 +67,22 @@ def _require(present: Any, names: Sequence[Any]) -> None:
 
 
 class Schema(Part, kind="schema"):
-    """The form of the calibration input: typed columns, or an array's row shape and dtype."""
+    """The form of the calibration input: typed columns, or an array's row shape and dtype.
+
+    ``ordered`` is false if the model has the columns in another order than calibration had.
+    """
 
     def __init__(
-        self, columns: list[ColumnType] | None, shape: tuple[int, ...] = (), dtype: str = ""
+        self,
+        columns: list[ColumnType] | None,
+        shape: tuple[int, ...] = (),
+        dtype: str = "",
+        ordered: bool = True,
     ) -> None:
         self.columns = columns
         self.shape = shape
         self.dtype = dtype
+        self.ordered = ordered
         self.prepare()
 
     def prepare(self) -> None:
@@ -84,14 +92,19 @@ class Schema(Part, kind="schema"):
         self.numeric = frozenset(name for name, column in self.types.items() if column.numeric)
 
     @classmethod
-    def of(cls, data: Any, needed: Sequence[Any] | None = None) -> Self:
+    def of(
+        cls, data: Any, needed: Sequence[Any] | None = None, order: Sequence[Any] | None = None
+    ) -> Self:
         """Describe ``data``; of a frame, only the ``needed`` columns, if they are known."""
         if not isinstance(data, pd.DataFrame):
             return cls(None, tuple(data.shape[1:]), str(data.dtype))
         _refuse_repeats(data.columns)
         _require(data.columns, needed or ())
         wanted = set(data.columns if needed is None else needed)
-        return cls([ColumnType.of(name, data[name]) for name in data.columns if name in wanted])
+        columns = [ColumnType.of(name, data[name]) for name in data.columns if name in wanted]
+        return cls(
+            columns, ordered=bool(np.all(np.diff(data.columns.get_indexer(order or ())) > 0))
+        )
 
     def read(self, X: Any) -> "Table":
         """Check that ``X`` has what calibration had."""
@@ -118,12 +131,20 @@ class Schema(Part, kind="schema"):
                 return frame.set_axis([by_text.get(text, text) for text in spelt], axis=1)
             # Spark, and requests without column names, number the columns.
             if spelt == [str(position) for position in range(len(self.names))]:
-                return frame.set_axis(self.index, axis=1)
+                return frame.set_axis(self._positions(), axis=1)
             _require(frame.columns, self.names)
         return frame
 
+    def _positions(self) -> pd.Index:
+        if not self.ordered:
+            raise ConformalError(
+                "The input has no column names, and their order is in doubt: calibration had "
+                "another order than the model. Send named columns."
+            )
+        return self.index
+
     def _rows(self, array: Array) -> Any:
-        array = _shaped(array, (len(self.names),))
+        array = _shaped(array, (len(self._positions()),))
         plain = array.dtype.kind in "fiu" and len(self.numeric) == len(self.names)
         return array if plain else pd.DataFrame(array, columns=self.index)
 

@@ -54,17 +54,21 @@ def log_model(
     tags = as_params({key: params[key] for key in _TAGGED}) | (tags or {})
     with in_run(f"calibrate {registered_model_name or name}") as run_id:
         log = RunLog(run_id)
-        # Model.log would let the params of an earlier model in this run override ours.
-        own = {
-            k: v
-            for k, v in log.client.get_run(run_id).data.params.items()
-            if not k.startswith(f"{PREFIX}.")
-        }
+        # Model.log would hand this model the params, and the metrics at its step, of an earlier one.
+        earlier = log.client.get_run(run_id).data.params
+        own = {key: value for key, value in earlier.items() if not key.startswith(f"{PREFIX}.")}
+        step = 0 if own == earlier else -1
         log.model_id = mlflow.initialize_logged_model(
             name, run_id, {k: str(v) for k, v in tags.items()}, own | as_params(params), FLAVOR_NAME
         ).model_id
         info: ModelInfo = Model.log(
-            None, saving, name=name, model_id=log.model_id, predictor=predictor, **options
+            None,
+            saving,
+            name=name,
+            model_id=log.model_id,
+            step=step,
+            predictor=predictor,
+            **options,
         )
         log.params(params)
         log.dataset("calibration", predictor.ledger.rows["fingerprint"])

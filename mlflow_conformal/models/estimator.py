@@ -62,6 +62,8 @@ class EstimatorModel(Model, kind="estimator_model"):
         The column names that the estimator wants, if it was fitted on a frame.
     """
 
+    _learnt: Sequence[tuple[Any, str, Any]] = ()
+
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
 
@@ -77,8 +79,13 @@ class EstimatorModel(Model, kind="estimator_model"):
         self.prepare()
 
     def plan(self, data: Any, spare: Sequence[Any]) -> None:
-        """Decide which columns copies are fitted on: all, but spare text needs a Pipeline."""
-        if isinstance(data, pd.DataFrame):
+        """Decide which columns copies are fitted on: all, but spare text needs a Pipeline.
+
+        An estimator that was fitted before keeps the columns that it had.
+        """
+        if hasattr(self.estimator, "feature_names_in_") and is_fitted(self.estimator):
+            self.bind(data, spare)
+        elif isinstance(data, pd.DataFrame):
             usable = (
                 data.columns if _split(self.estimator)[0] else data.select_dtypes("number").columns
             )

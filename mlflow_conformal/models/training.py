@@ -82,6 +82,31 @@ def in_bag(model: Model, rows: int) -> Array | None:
     return None if drawn.all(axis=0).any() else drawn
 
 
+def grown_on(model: Model, y: Array) -> bool:
+    """Whether ``y`` are the targets, in order, that a bagged forest drew its bags from."""
+    final = getattr(model, "final", None)
+    if not getattr(final, "bootstrap", False) or not model.has_votes:
+        return False
+    assert final is not None
+    trees: list[Any] = [getattr(member, "tree_", None) for member in final.estimators_[:3]]
+    if None in trees or (
+        final.max_samples is None and trees[0].weighted_n_node_samples[0] != len(y)
+    ):
+        return False
+    for tree, bag in zip(trees, final.estimators_samples_, strict=False):
+        if bag.max() >= len(y):
+            return False
+        # A tree's root holds the mean target of its bag.
+        if model.classes_ is None:
+            expected, unit = y[bag].mean(keepdims=True), unit_of(y)
+        else:
+            expected, unit = np.bincount(y[bag], minlength=len(model.classes_)) / len(bag), 1.0
+        root = tree.value[0, 0]
+        if root.shape != expected.shape or not np.allclose(root, expected, 0, 1e-9 * unit):
+            return False
+    return bool(np.ptp(y) > 0)
+
+
 def fit_forest(features: Array, y: Array, seed: int, **options: Any) -> EstimatorModel:
     """A random forest of our own on encoded features; a classifier if ``y`` holds codes."""
     from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
@@ -130,24 +155,7 @@ class _HeldOut:
 
     @cached_property
     def _in_bag(self) -> Array | None:
-        """The bags, if these are the forest's training rows in their order."""
-        drawn = in_bag(self.model, len(self.y))
-        if drawn is None or not isinstance(self.model, EstimatorModel):
-            return None
-        final, classes = self.model.final, self.model.classes_
-        for member, sample in list(zip(final.estimators_, final.estimators_samples_, strict=True))[
-            :3
-        ]:
-            # A tree's root holds the mean target of its bag.
-            root = member.tree_.value[0, 0] if hasattr(member, "tree_") else np.nan
-            targets = self.y[sample]
-            if classes is None:
-                expected, unit = targets.mean(keepdims=True), unit_of(targets)
-            else:
-                expected, unit = np.bincount(targets, minlength=len(classes)) / len(sample), 1.0
-            if np.shape(root) != expected.shape or not np.allclose(root, expected, 0, 1e-9 * unit):
-                return None
-        return drawn
+        return in_bag(self.model, len(self.y)) if grown_on(self.model, self.y) else None
 
     @cached_property
     def _copies(self) -> list[tuple[Array, Batch]]:

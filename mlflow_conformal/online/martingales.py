@@ -73,7 +73,7 @@ class SimpleJumper(Martingale):
 
 def _log_step(p: Array, a: Any, b: Any) -> Array:
     """The bet that a share ``b`` of the p-values, not ``a``, is at most ``a``."""
-    return np.where(p <= a, np.log(b / a), np.log((1 - b) / (1 - a)))
+    return np.asarray(np.where(p <= a, np.log(b / a), np.log((1 - b) / (1 - a))))
 
 
 def _as_bets(bets: Sequence[tuple[float, float]]) -> Array:

@@ -22,7 +22,7 @@ from mlflow_conformal.core.sources import Columns, LocalRows, SparkRows, labelle
 from mlflow_conformal.core.table import Schema, Table
 from mlflow_conformal.models.base import Batch, Model
 from mlflow_conformal.models.estimator import EstimatorModel
-from mlflow_conformal.models.training import Training
+from mlflow_conformal.models.training import Training, grown_on
 from mlflow_conformal.predictors import resampling
 from mlflow_conformal.predictors.ledger import Ledger
 from mlflow_conformal.predictors.members import Member, Members, as_model
@@ -157,7 +157,7 @@ class ConformalPredictor(Part, Generic[V]):
         data = rows.preview().data
         self.seed_ = int(generator(self.random_state, "calibration").integers(2**31))
         member = self.new_member(as_model(self.model), data)
-        self.schema_ = Schema.of(data, member.needed_columns())
+        self.schema_ = Schema.of(data, member.needed_columns(), member.model.columns_)
         self._bind_classes(member.model, self.schema_.read(data) if self.cv is None else None, rows)
         self.members_ = Members([member])
         return rows, member
@@ -196,6 +196,9 @@ class ConformalPredictor(Part, Generic[V]):
         observed = self.observe(rows)
         remedy = "Calibrate on rows that the model has not seen."
         refuse_reuse(spent, observed["fingerprint"], "calibration", "training", remedy)
+        if grown_on(member.model, observed["y"]):
+            message = f"The forest was trained on these very rows, so it will not cover. {remedy}"
+            warnings.warn(message, stacklevel=3)
         member.settle(observed)
         self.ledger_ = self.record(member.finish(observed), spent)
         self.guarantee_ = self._promise()

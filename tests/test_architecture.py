@@ -1,0 +1,81 @@
+"""The direction of imports, and what each entry point loads."""
+
+import ast
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+import mlflow_conformal as mc
+
+PACKAGE = Path(mc.__file__).parent
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    "core",
+    "scores",
+    "models",
+    "signals",
+    "predictors",
+    "online",
+    "evaluation",
+    "storage",
+    "files",
+    "flavor",
+    "lifecycle",
+    "cli",
+]
+
+
+def imports(nodes):
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_each_package_imports_only_from_those_before_it():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+    for path in PACKAGE.glob("*/*.py"):
+        tree, layer = ast.parse(path.read_text()), LAYERS.index(path.parent.name)
+        for top, *rest in (name.split(".") for name in imports(ast.walk(tree))):
+            assert top != "mlflow_conformal" or LAYERS.index(rest[0]) <= layer, path
+            assert top != "mlflow" or not any(part.startswith("_") for part in rest), path
+        assert layer >= LAYERS.index("flavor") or not any(
+            n.split(".")[0] == "mlflow" for n in imports(tree.body)
+        ), path
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import mlflow_conformal", "numpy mlflow"),
+        ("import mlflow_conformal.cli.main", "numpy mlflow"),
+        (
+            "import mlflow_conformal as mc; X = {'h': range(40)}\n"
+            "repr(mc.evaluate(mc.ConformalRegressor(mc.Column('h')).calibrate(X, range(40)), X, [0] * 40))",
+            "mlflow matplotlib numba",
+        ),
+    ],
+    ids=["import", "help", "report"],
+)
+def test_heavy_libraries_load_only_when_needed(code, absent):
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", f"{code}\nimport sys; print(*sys.modules)"], text=True
+    )
+    assert set(absent.split()).isdisjoint(loaded.split())
+
+
+def test_every_public_name_is_documented():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    for name in set(mc.__all__) - {"__version__"}:
+        assert getattr(mc, name).__doc__
+        assert f"`{name}" in reference
+
+
+def test_conda_installs_what_the_package_needs():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert yaml.safe_load((ROOT / "conda.yaml").read_text())["dependencies"][-1]["pip"] == needed

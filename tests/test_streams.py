@@ -1,0 +1,153 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import LinearRegression
+from synthetic import curved, forecasts, gaussian, identity, plain, probabilities
+
+import mlflow_conformal as mc
+
+pytestmark = pytest.mark.filterwarnings("ignore::mlflow_conformal.UnboundedWarning")
+MARTINGALES = [
+    mc.SimpleJumper(),
+    mc.SleeperStayer(),
+    mc.SleeperDrifter(),
+    mc.Mixture([mc.SimpleJumper(), mc.SleeperStayer()]),
+]
+
+
+@pytest.mark.parametrize("window", [None, 25])
+@pytest.mark.parametrize("name", ["absolute", "signed"])
+def test_a_regression_stream_equals_calibrating_anew_for_each_row(window, name):
+    X, y = forecasts(90, 0)
+    X.loc[60:, "region"] = X.loc[60:, "region"].replace("east", "new")
+
+    def calibrated(stop):
+        start = max(stop - (window or stop), 0)
+        predictor = mc.ConformalRegressor(
+            mc.Column("h"), name, mc.Column("sigma"), mc.Groups("region")
+        )
+        return predictor.calibrate(X[start:stop], y[start:stop])
+
+    stream = mc.Stream(calibrated(30), 0.6, window)
+    results = [
+        stream.run(X[a:b], y[a:b], quantiles=[0.3]) for a, b in [(30, 70), (70, 70), (70, 90)]
+    ]
+    found = {
+        k: np.concatenate([getattr(r, k) for r in results])
+        for k in ("intervals", "p_values", "cdf", "quantiles")
+    }
+    for i in range(30, 90):
+        anew, row = calibrated(i), X[i : i + 1]
+        assert found["intervals"][i - 30] == pytest.approx(anew.predict_interval(row, 0.6)[0])
+        assert found["p_values"][i - 30] == anew.predict_p(row, y[i : i + 1])[0]
+        assert found["cdf"][i - 30] == anew.predict_distribution(row).cdf(y[i])[0]
+        assert found["quantiles"][i - 30] == anew.predict_distribution(row).quantile(0.3)
+    assert np.array_equal(
+        stream.predictor.predict_interval(X, 0.6), calibrated(90).predict_interval(X, 0.6)
+    )
+
+
+@pytest.mark.parametrize("mondrian", [None, mc.ByClass()])
+def test_a_class_stream_equals_calibrating_anew_for_each_row(mondrian):
+    P, y = probabilities(60, 0)
+
+    def calibrated(stop):
+        return mc.ConformalClassifier(identity, "aps", mondrian, range(4)).calibrate(
+            P[:stop], y[:stop]
+        )
+
+    result = mc.Stream(calibrated(10), 0.8).run(P[10:], y[10:])
+    for i in range(10, 60):
+        assert np.array_equal(result.sets[i - 10], calibrated(i).predict_set(P[i : i + 1], 0.8)[0])
+        assert np.array_equal(
+            result.class_p_values[i - 10], calibrated(i).predict_p(P[i : i + 1])[0]
+        )
+
+
+def test_smoothed_semi_online_p_values_are_uniform_and_independent():
+    P, y = probabilities(8000, 0)
+    classifier = mc.ConformalClassifier(identity, "aps", classes=range(4)).calibrate(P[:5], y[:5])
+    streamed = mc.Stream(classifier, smoothing=True, random_state=0).run(P[5:], y[5:]).p_values
+    for p in (streamed, mc.semi_online_p_values(y, random_state=0)):
+        assert stats.kstest(p, "uniform").pvalue > 0.01
+        assert abs(np.corrcoef(p[1:], p[:-1])[0, 1]) < 0.05
+
+
+def test_the_adaptive_level_follows_its_rule_and_survives_saving(tmp_path):
+    X, y = gaussian(3000, 1, noise=np.linspace(1, 6, 3000))
+    whole = mc.Stream(plain(), adapt=0.02).run(X, y)
+    assert np.diff(whole.levels) == pytest.approx(0.02 * (0.9 - whole.covered[:-1]))
+    assert whole.coverage == pytest.approx(0.9, abs=0.01)
+    first = mc.Stream(plain(), adapt=0.02)
+    first.run(X[:1000], y[:1000])
+    mc.save_model(first.predictor, tmp_path / "m")
+    loaded = mc.load_model(tmp_path / "m")
+    assert loaded.guarantee == "long-run"
+    assert loaded.predict_interval(X[1000:1001]) == pytest.approx(whole.intervals[1000:1001])
+    assert np.array_equal(
+        mc.Stream(loaded, adapt=0.02).run(X[1000:], y[1000:]).intervals, whole.intervals[1000:]
+    )
+
+
+def test_adaptive_coverage_on_bike_sharing(data_path):
+    table = pd.read_csv(data_path("bike_sharing_hour.csv"))
+    X, y = table.drop(columns=["instant", "dteday", "casual", "registered", "cnt"]), table["cnt"]
+    forest = RandomForestRegressor(20, random_state=0).fit(X[:4000], y[:4000])
+    predictor = mc.ConformalRegressor(forest, difficulty="variance").calibrate(
+        X[4000:5000], y[4000:5000]
+    )
+    assert mc.evaluate(predictor, X[5000:], y[5000:]).metrics["coverage_90"] < 0.8
+    assert mc.Stream(predictor, adapt=0.005).run(X[5000:], y[5000:]).coverage == pytest.approx(
+        0.9, abs=0.01
+    )
+
+
+def test_adaptive_coverage_on_electricity(data_path):
+    X = pd.read_csv(data_path("elec2.csv.gz"))
+    y = X.pop("class")
+    forest = RandomForestClassifier(20, random_state=0).fit(X[:5000], y[:5000])
+    classifier = mc.ConformalClassifier(forest, mondrian=mc.ByClass()).calibrate(
+        X[5000:7000], y[5000:7000]
+    )
+    covered = mc.Stream(classifier, window=2000, adapt=0.005).run(X[7000:], y[7000:]).covered
+    assert [covered[y[7000:] == k].mean() for k in (0, 1)] == pytest.approx([0.9, 0.9], abs=0.01)
+
+
+def test_enbpi_centres_on_the_ensemble_and_slides_its_out_of_bag_errors():
+    X, y = curved(1500, 0)
+    stream = mc.enbpi(LinearRegression(), X[:300], y[:300], block_size=10)
+    splits = list(mc.Bootstrap(30, 10).split(X[:300]))
+    outputs = np.array([LinearRegression().fit(X[a], y[a]).predict(X) for a, _ in splits])
+    errors = [
+        y[i] - np.mean([out[i] for out, (_, b) in zip(outputs, splits, strict=True) if i in b])
+        for i in range(300)
+    ]
+    errors += list(y[300:] - outputs.mean(axis=0)[300:])
+    result = stream.run(X[300:], y[300:])
+    for t in (300, 450, 1499):
+        assert result.intervals[t - 300] == pytest.approx(
+            outputs[:, t].mean() + np.sort(errors[t - 300 : t])[[14, 285]]
+        )
+    assert result.coverage == pytest.approx(0.9, abs=0.02)
+
+
+def test_unsound_streams_are_refused():
+    with pytest.raises(mc.ConformalError, match=r"unsound with CV\+"):
+        mc.Stream(mc.ConformalRegressor(LinearRegression(), cv=3).fit(*curved(60, 0)))
+    with pytest.raises(mc.ConformalError, match="unsound with weights"):
+        mc.Stream(plain(weights=lambda X: np.ones(len(X))))
+
+
+@pytest.mark.parametrize("martingale", MARTINGALES, ids=lambda m: type(m).__name__)
+def test_martingales_are_fair_and_find_a_change(martingale):
+    rng = np.random.default_rng(0)
+    past, grid = rng.random(130), (np.arange(400) + 0.5) / 400
+    following = [martingale.capital([*past, p])[-1] for p in grid]
+    assert np.mean(following) == pytest.approx(martingale.capital(past)[-1], rel=2e-3)
+    scores = np.concatenate([rng.normal(size=400), rng.normal(1.5, 1, 200)])
+    assert (
+        400 <= martingale.first_alarm(mc.semi_online_p_values(scores, random_state=0), 0.01) < 500
+    )
+    assert np.isfinite(martingale.log_capital(np.zeros(3000))).all()
