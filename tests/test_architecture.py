@@ -56,7 +56,8 @@ def test_each_package_imports_only_from_those_before_it():
         ("import mlflow_conformal.cli.main", "numpy mlflow"),
         (
             "import mlflow_conformal as mc; X = {'h': range(40)}\n"
-            "repr(mc.evaluate(mc.ConformalRegressor(mc.Column('h')).calibrate(X, range(40)), X, [0] * 40))",
+            "cp = mc.ConformalRegressor(mc.Column('h')).calibrate(X, range(40))\n"
+            "repr(mc.evaluate(cp, X, [0] * 40))",
             "mlflow matplotlib numba",
         ),
     ],

@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -29,6 +30,7 @@ VARIANTS = {
     "tabs.tsv": CLEAN.to_csv(index=False, sep="\t").encode(),
     "pipes.txt": CLEAN.to_csv(index=False, sep="|").encode(),
     "zipped.CSV.GZ": gzip.compress(TEXT.encode()),
+    "decomposed.csv": unicodedata.normalize("NFD", TEXT).replace("950", "９５０").encode(),
     "bom.csv": TEXT.encode("utf-8-sig"),
     "windows.csv": EUROPEAN.replace("\n", "\r\n").encode("cp1252"),
     "mac.csv": TEXT.replace("\n", "\r").encode(),
@@ -82,7 +84,7 @@ def test_excel(tmp_path):
         CLEAN.to_excel(book, sheet_name="data", startrow=2, startcol=1, index=False)
         CLEAN[:1].to_excel(book, sheet_name="other")
     assert_clean(Reader(["price"], sheet="data", infer_dates=True).read(tmp_path / "t.xlsx"))
-    with pytest.raises(mc.ConformalError, match="'data', 'other'. Name one with --sheet"):
+    with pytest.raises(mc.ConformalError, match=r"'data', 'other'\. Name one with --sheet"):
         Reader().read(tmp_path / "t.xlsx")
 
 
@@ -96,11 +98,13 @@ def test_excel(tmp_path):
         ("a;b\n1,234;x\n", "--decimal"),
         ("a;b\n1.234;x\n", "--decimal"),
         ("a,b\n01/02/2024,1\n03/04/2024,2\n", "day first or month first"),
+        ("a,b\nx,1\ny,2\nTotal,3\n", "row of totals"),
+        ("a,b\n3.5 kg,1\n4 kg,2\n", "'3.5 kg'"),
         ("a,b\n12%,1\n13%,2\n", "'12%'"),
         ("a,b\n" + "1,2\n" * 30 + "Total,60\n", "'Total', first in data row 31"),
         (b"a,b\n" + b"x,1\n" * 300_000 + "é,2\n".encode("cp1252"), "--encoding"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_what_is_ambiguous_or_broken_is_named(read, content, message):
     with pytest.raises(mc.ConformalError, match=re.escape(message)):
@@ -134,5 +138,5 @@ def test_numbers_come_back_exactly(tmp_path_factory, values, marks):
 
 def test_real_tables_read_as_pandas_reads_them(data_path):
     for name in ("ames_housing.csv", "adult.csv.gz", "qsar_biodeg.csv"):
-        expected = pd.read_csv(data_path(name), float_precision="round_trip")
+        expected = pd.read_csv(data_path(name))
         pd.testing.assert_frame_equal(Reader().read(data_path(name)), expected)

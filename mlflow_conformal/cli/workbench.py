@@ -124,7 +124,13 @@ class Workbench:
             return
         refuse_rows(y.isna().to_numpy(), f"{name} is missing", "Label or remove those rows.")
         if self.given is None:
-            Categories.of(y.to_numpy()).refuse_identifier(name)
+            classes = Categories.of(y.to_numpy())
+            classes.refuse_identifier(name)
+            names = pd.Series([label for label in classes.names if len(label) > 1], dtype=object)
+            if alike := names[names.str.casefold().duplicated(keep=False)].tolist():
+                raise ConformalError(
+                    f"{name} spells a label in several ways: {listing(alike)}. Use one."
+                )
 
     def _split(self) -> dict[str, pd.DataFrame]:
         files = {"train": self.train, "test": self.test}

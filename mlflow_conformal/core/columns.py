@@ -1,5 +1,6 @@
 """What a column held at calibration, and how to give later input the same form."""
 
+import unicodedata
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -179,8 +180,7 @@ class ColumnType(Part, kind="column_type"):
         if types.is_datetime64_any_dtype(column.dtype):
             return column
         texts = column.astype("string")
-        zoned = bool(texts.str.contains(r":\d\d(?:\.\d+)?(?:Z|[+-]\d\d:?\d\d)$").any())
-        times = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=zoned)
+        times = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=has_zones(texts))
         bad = column[column.notna() & (times.isna() | types.is_numeric_dtype(column.dtype))]
         if len(bad):
             raise ConformalError(
@@ -206,6 +206,16 @@ def _kind_of(column: pd.Series) -> str:
     return _OBJECT_KINDS.get(types.infer_dtype(column, skipna=True), "other")
 
 
+def has_zones(texts: pd.Series) -> bool:
+    """Whether any of these times states its offset from UTC."""
+    return bool(texts.str.contains(r":\d\d(?:\.\d+)?(?:Z|[+-]\d\d:?\d\d)$").any())
+
+
+def tidied(text: str) -> str:
+    """Text as our own file reader spells it."""
+    return unicodedata.normalize("NFC", text).strip()
+
+
 def _as_parsed(text: str) -> str:
     """How ``text`` is spelt once a CSV reader has taken it for a number or a truth value."""
     if text.lower() in ("true", "false"):
@@ -220,8 +230,8 @@ def _fragile(values: Iterable[Any]) -> list[str]:
     texts = {value for value in values if isinstance(value, str)}
     changed = {text for text in texts if _as_parsed(text) != text}
     rivals = texts & {_as_parsed(text) for text in changed}
-    padded = {text for text in texts if text != text.strip() and len(text) < 40}
-    rivals |= texts & {text.strip() for text in padded}
+    padded = {text for text in texts if text != tidied(text) and len(text) < 40}
+    rivals |= texts & set(map(tidied, padded))
     return (
         sorted(texts & GAP_WORDS) + sorted((changed | rivals | padded) - GAP_WORDS)[:_MOST_FRAGILE]
     )

@@ -3,11 +3,13 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from mlflow_conformal.core.columns import tidied
 from mlflow_conformal.core.errors import ConformalError, listing
 
 _SEPARATORS = ",;\t|"
@@ -16,7 +18,7 @@ _ROWS = 60
 
 def loosely(name: object) -> str:
     """A column name without regard to letter case, spaces and underscores."""
-    return re.sub(r"[\s_\ufeff]+", " ", str(name)).strip().casefold()
+    return re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
 def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple[int, int]:
@@ -70,7 +72,7 @@ def name_columns(header: Sequence[str], wanted: Collection[str]) -> dict[int, st
     spellings = {loosely(name): name for name in wanted if name not in header}
     names = {}
     for place, raw in enumerate(header):
-        name = raw if raw in wanted else spellings.get(loosely(raw), raw.strip())
+        name = raw if raw in wanted else spellings.get(loosely(raw), tidied(raw))
         if name in wanted or not re.fullmatch(r"|Unnamed: \d+", name):
             names[place] = name
     repeated = [name for name, times in Counter(names.values()).items() if times > 1]

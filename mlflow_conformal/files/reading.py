@@ -1,6 +1,7 @@
 """One reader for CSV, TSV, Parquet, JSON Lines and Excel files."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,9 @@ from pyarrow import csv, parquet
 from mlflow_conformal.core.columns import ColumnType
 from mlflow_conformal.core.errors import ConformalError, blaming, count, listing, suggestion
 from mlflow_conformal.files.cells import Typist
+from mlflow_conformal.files.dates import DateReader
 from mlflow_conformal.files.layout import find_header, find_layout, name_columns
+from mlflow_conformal.files.numbers import NumberReader
 
 _SAMPLE_BYTES = 2**20
 _BLOCK_BYTES = 2**22
@@ -72,6 +75,12 @@ class Reader:
         [table] = self._tables(path, whole=True)
         if table.empty:
             raise ConformalError(f"{path} has a header but no rows.")
+        first = table.iloc[:, 0].astype(str)
+        if (
+            re.fullmatch(r"(?i)(grand )?(totals?|sum):?", str(first.iloc[-1]))
+            and (first == first.iloc[-1]).sum() == 1
+        ):
+            raise ConformalError(f"{path} ends in a row of totals, {first.iloc[-1]!r}. Remove it.")
         return table
 
     def chunks(self, path: Path) -> Iterator[pd.DataFrame]:
@@ -80,16 +89,16 @@ class Reader:
 
     def _tables(self, path: Path, whole: bool) -> Iterator[pd.DataFrame]:
         kind, _ = format_of(path)
-        typist = Typist(self.types, self.decimal, self.date_format, ".", self.infer_dates)
+        typist = Typist(
+            self.types, NumberReader(self.decimal), DateReader(self.date_format), self.infer_dates
+        )
         sources = {"parquet": self._parquet, "jsonl": self._json_lines, "excel": self._excel}
         try:
             with blaming("Reading it"):
                 raw = sources[kind](path) if kind in sources else self._delimited(path, typist)
                 for chunk in [pd.concat(raw, ignore_index=kind == "parquet")] if whole else raw:
                     typed = (
-                        self._typed(chunk, typist)
-                        if kind in ("parquet", "jsonl")
-                        else typist.type(chunk)
+                        typist.date(chunk) if kind in ("parquet", "jsonl") else typist.type(chunk)
                     )
                     copies = {COPY + name: chunk[name] for name in self.copied}
                     yield typed.assign(**copies).reset_index(drop=True)
@@ -119,7 +128,7 @@ class Reader:
         layout = find_layout(sample.decode(encoding, "ignore").lstrip("\ufeff"), self.required)
         names, width = self._names(layout.header), len(layout.header)
         if layout.separator == ";":  # Where commas are decimal, 1.234 may be a thousand.
-            typist.usual = None
+            typist.numbers.usual = None
         ragged = []
 
         def skip_if_blank(row: Any) -> str:
@@ -212,10 +221,6 @@ class Reader:
                 yield chunk.reindex(columns=list(names)).rename(columns=names)
         if not names:
             raise ConformalError("The file is empty.")
-
-    def _typed(self, frame: pd.DataFrame, typist: Typist) -> pd.DataFrame:
-        """These formats keep their own types, but may hold dates as text."""
-        return frame.assign(**{name: typist.dated(name, frame[name]) for name in frame.columns})
 
 
 def _encoding_of(sample: bytes) -> str:

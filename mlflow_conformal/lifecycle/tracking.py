@@ -54,7 +54,7 @@ def log_model(
     tags = as_params({key: params[key] for key in _TAGGED}) | (tags or {})
     with in_run(f"calibrate {registered_model_name or name}") as run_id:
         log = RunLog(run_id)
-        # Model.log would hand this model the params, and the metrics at its step, of an earlier one.
+        # Model.log would give this model an earlier one's params, and the metrics at its step.
         earlier = log.client.get_run(run_id).data.params
         own = {key: value for key, value in earlier.items() if not key.startswith(f"{PREFIX}.")}
         step = 0 if own == earlier else -1
