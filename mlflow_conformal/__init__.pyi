@@ -23,7 +23,7 @@ from .lifecycle.registry import promote as promote
 from .lifecycle.registry import rollback as rollback
 from .lifecycle.tracking import log_model as log_model
 from .lifecycle.tracking import log_report as log_report
-from .online.loop import semi_online_p_values as semi_online_p_values
+from .online.growing import semi_online_p_values as semi_online_p_values
 from .online.martingales import Mixture as Mixture
 from .online.martingales import SimpleJumper as SimpleJumper
 from .online.martingales import SleeperDrifter as SleeperDrifter

@@ -137,6 +137,8 @@ def test_class_scores_p_values_and_sets(name, seed, q, level, by_class):
         exact = Fraction(int((others >= s).sum()) + 1, len(others) + 1)
         assert p[i, k] == pytest.approx(float(exact))
         assert sets[i, k] == (exact > 1 - Fraction(level))
+    smoothed = classifier.predict_p(P[q:], True, seed) > float(1 - Fraction(level))
+    assert np.array_equal(classifier.predict_set(P[q:], float(level), True, seed), smoothed)
 
 
 def test_equal_weights_give_the_unweighted_ranks():

@@ -136,19 +136,16 @@ def test_semi_online_answers(bank):
     )
     system = crepes.WrapRegressor(forest).calibrate(X[CAL], y[CAL], cps=True)
     theirs = system.predict_cpds(X[TEST][:20], y[TEST][:20], online=True)
-    for a, b in zip(mc.Stream(ours).distributions(X[TEST][:20], y[TEST][:20]), theirs, strict=True):
-        assert a == pytest.approx(b)
+    for i, points in enumerate(theirs):
+        assert result.distribution.values(i) == pytest.approx(points)
 
 
 def test_martingales():
     p = np.random.default_rng(0).beta(0.7, 1, 300)
-    steps = martingales.StepBettingFunction()
-    bets = [(a, b) for a in np.arange(1, 10) / 10 for b in np.arange(1, 10) / 10]
     jumper = martingales.SimpleJumper(0.01, martingales.EpsilonBettingFunction([-1, 0, 1]))
     assert mc.SimpleJumper().capital(p) == pytest.approx(jumper.apply(p))
-    assert mc.SleeperStayer(bets=bets).capital(p) == pytest.approx(
-        martingales.SleeperStayer(bf=steps).apply(p)
-    )
+    assert mc.SleeperStayer().capital(p) == pytest.approx(martingales.SleeperStayer().apply(p))
+    assert mc.SleeperDrifter().capital(p) == pytest.approx(martingales.SleeperDrifter().apply(p))
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("absolute", "absolute"), ("relative", "gamma")])

@@ -31,19 +31,19 @@ def test_a_regression_stream_equals_calibrating_anew_for_each_row(window, name):
         return predictor.calibrate(X[start:stop], y[start:stop])
 
     stream = mc.Stream(calibrated(30), 0.6, window)
-    results = [
-        stream.run(X[a:b], y[a:b], quantiles=[0.3]) for a, b in [(30, 70), (70, 70), (70, 90)]
-    ]
-    found = {
-        k: np.concatenate([getattr(r, k) for r in results])
-        for k in ("intervals", "p_values", "cdf", "quantiles")
-    }
-    for i in range(30, 90):
-        anew, row = calibrated(i), X[i : i + 1]
-        assert found["intervals"][i - 30] == pytest.approx(anew.predict_interval(row, 0.6)[0])
-        assert found["p_values"][i - 30] == anew.predict_p(row, y[i : i + 1])[0]
-        assert found["cdf"][i - 30] == anew.predict_distribution(row).cdf(y[i])[0]
-        assert found["quantiles"][i - 30] == anew.predict_distribution(row).quantile(0.3)
+    for start, stop in [(30, 70), (70, 70), (70, 90)]:
+        found = stream.run(X[start:stop], y[start:stop])
+        for at, i in enumerate(range(start, stop)):
+            anew, row = calibrated(i), X[i : i + 1]
+            ours, theirs = found.distribution, anew.predict_distribution(row)
+            assert np.array_equal(found.intervals[at], anew.predict_interval(row, 0.6)[0])
+            assert found.p_values[at] == anew.predict_p(row, y[i : i + 1])[0]
+            assert ours.cdf(y[i])[at] == theirs.cdf(y[i])[0]
+            assert ours.quantile(0.3)[at] == theirs.quantile(0.3)[0]
+            assert np.array_equal(ours.values(at), theirs.values(0))
+            assert [ours.crps(y[i])[at], ours.mean()[at]] == pytest.approx(
+                [theirs.crps(y[i])[0], theirs.mean()[0]], nan_ok=True
+            )
     assert np.array_equal(
         stream.predictor.predict_interval(X, 0.6), calibrated(90).predict_interval(X, 0.6)
     )

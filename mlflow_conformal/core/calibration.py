@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cached_property
-from math import ceil, floor
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from math import ceil
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.runs import Runs, sorting
 
 Side: TypeAlias = Literal["lower", "upper"]
-# An exact level, or one float for each category once a stream has adapted it.
+# An exact level, or floats in the shape of the rows' codes once a stream has adapted it.
 Level: TypeAlias = Fraction | Array
 # A score of the members' readings and a candidate target.
 Score: TypeAlias = Callable[..., Array]
@@ -60,9 +61,10 @@ def rank(level: Any, sizes: Any, side: Side) -> Any:
     if isinstance(level, Fraction):
         scaled = level.numerator * (sizes + 1)
         return scaled // level.denominator if side == "lower" else -(-scaled // level.denominator)
-    if isinstance(level, float):  # A stream asks row by row, where NumPy would be slow.
-        return min(max((floor if side == "lower" else ceil)(level * (sizes + 1)), 0), sizes + 1)
-    return np.vectorize(rank, [np.intp], excluded={2})(level.astype(object), sizes, side)
+    scaled = np.round(level * (sizes + 1), 6)  # So that 0.9 · 10 is 9.
+    return np.clip(np.floor(scaled) if side == "lower" else np.ceil(scaled), 0, sizes + 1).astype(
+        int
+    )
 
 
 def rows_needed(level: Fraction) -> int:
@@ -80,53 +82,51 @@ def shift(anchor: Any, unit: Any, score: Any, side: Side) -> Array:
     return end
 
 
-class Ranking(Protocol):
-    """What predictors ask of a table, whether one model or several made its scores."""
+class Ranking:
+    """What predictors ask of a table of scores: one model's, several members', or a stream's."""
 
-    sizes: Array
+    def sizes_at(self, rows: Rows) -> Any:
+        """The number of scores in each row's category."""
+        raise NotImplementedError
 
     def tally(self, score: Score, readings: Sequence[Any], target: Any, rows: Rows) -> Tally:
         """Compare ``score(*readings, target)`` with the scores of each row's category."""
+        raise NotImplementedError
+
+    def threshold(self, level: Level, side: Side, rows: Rows) -> Any:
+        """The score at ``level`` in each row's category; infinite where there are too few."""
+        raise NotImplementedError
 
     def reach(self, anchor: Array, unit: Any, level: Level, side: Side, rows: Rows) -> Array:
         """The ``level`` quantile of ``anchor + a·unit`` over calibration scores ``a``."""
+        return shift(anchor, unit, self.threshold(level, side, rows), side)
+
+    def retreat(self, anchor: Array, unit: Any, level: Level, rows: Rows) -> Array:
+        """The mirror image of an upper ``reach``, among the points ``anchor − a·unit``."""
+        return shift(anchor, unit, -self.threshold(level, "upper", rows), "lower")
 
     def within(
-        self, score: Score, readings: Sequence[Any], target: Any, level: Level, rows: Rows
+        self,
+        score: Score,
+        readings: Sequence[Any],
+        target: Any,
+        level: Level,
+        rows: Rows,
+        tau: Array | None = None,
     ) -> Array:
-        """Whether the unsmoothed p-value of ``score(*readings, target)`` is above 1 − level."""
+        """Whether the p-value of ``score(*readings, target)`` is above 1 − level."""
+        tally = self.tally(score, readings, target, rows)
+        if tau is not None:
+            return np.asarray(tally.at_least(tau) > np.float64(1 - level))
+        return np.asarray(tally.below < rank(level, tally.total, "upper"))
 
     def unbounded(self, level: Level, rows: Rows) -> Any:
         """Whether the upper threshold at ``level`` is infinite."""
+        sizes = self.sizes_at(rows)
+        return rank(level, sizes, "upper") > sizes
 
 
-class _Runs:
-    """Values that ascend within each category, searched for all categories at once."""
-
-    def __init__(self, values: Array, sizes: Array) -> None:
-        self.sizes = sizes
-        self.starts = np.cumsum(sizes) - sizes
-        self.single = len(sizes) == 2
-        codes = None if self.single else np.repeat(np.arange(len(sizes)), sizes)
-        self.keys = self._keys(values, codes)
-
-    def _keys(self, values: Array, codes: Any) -> Array:
-        if self.single:
-            return values
-        # Complex numbers sort by their real part first.
-        keys = np.empty(np.broadcast_shapes(np.shape(values), np.shape(codes)), np.complex128)
-        keys.real, keys.imag = codes, values
-        return keys
-
-    def count(self, values: Array, codes: Any, side: Literal["left", "right"]) -> Any:
-        """The values of each row's category that are below (or, for ``right``, not above) it."""
-        found = np.searchsorted(self.keys, self._keys(values, codes), side)
-        if self.single and np.ndim(codes) == 0 and codes == 0:
-            return found
-        return np.clip(found - self.starts[codes], 0, self.sizes[codes])
-
-
-class Calibration:
+class Calibration(Ranking):
     """Sorted scores by category, optionally weighted. It never changes.
 
     Arrays by category have one more entry than there are categories. That last one, which the
@@ -151,15 +151,14 @@ class Calibration:
         if n_categories == 1 and weights is None:
             ordered = np.sort(scores)
         else:
-            order = np.argsort(scores)
-            narrow = codes[order].astype(np.min_scalar_type(n_categories))  # Sorts by radix.
-            order = order[np.argsort(narrow, kind="stable")]
+            order = sorting(scores, codes)
             ordered = scores[order]
             self.weights = None if weights is None else weights[order]
         # The extra entry keeps the position after the last score readable.
         self.scores: Array = np.append(ordered, np.inf)
-        self._runs = _Runs(self.scores[:-1], self.sizes)
+        self._runs = Runs(self.scores[:-1], self.sizes)
         self.starts: Array = self._runs.starts
+        self._latest: dict[tuple[int, int, Side], Array] = {}
 
     def running(self, values: Array, step: Literal[1, -1] = 1) -> Array:
         """Cumulative sums of values aligned with the scores, begun anew in each category."""
@@ -188,8 +187,8 @@ class Calibration:
         return self.running(self.weights)
 
     @cached_property
-    def _weight_runs(self) -> _Runs:
-        return _Runs(self._cumulative[:-1], self.sizes)
+    def _weight_runs(self) -> Runs:
+        return Runs(self._cumulative[:-1], self.sizes)
 
     @cached_property
     def _run_lengths(self) -> Array:
@@ -199,8 +198,10 @@ class Calibration:
         lengths = np.diff(firsts, append=len(keys))
         return np.append(np.repeat(lengths, lengths), 0).astype(np.int32)
 
+    def sizes_at(self, rows: Rows) -> Any:
+        return self.sizes[rows.codes]
+
     def tally(self, score: Score, readings: Sequence[Any], target: Any, rows: Rows) -> Tally:
-        """Compare ``score(*readings, target)`` with the scores of each row's category."""
         scores, codes = score(*readings, target), rows.codes
         counts = self.count(scores, codes)
         last = self.starts[codes] + counts - 1
@@ -211,10 +212,17 @@ class Calibration:
         return Tally(below, self.mass(counts, codes) - below, total, rows.weights)
 
     def threshold(self, level: Level, side: Side, rows: Rows) -> Any:
-        """The score at ``level`` in each row's category; infinite where there are too few."""
         if rows.weights is not None:
             return self.at(self._weighted_rank(level, side, rows), rows.codes)
-        return self.at(rank(level, self.sizes, side), slice(None))[rows.codes]
+        if not isinstance(level, Fraction):
+            return self.at(rank(level, self.sizes[rows.codes], side), rows.codes)
+        key = level.numerator, level.denominator, side
+        latest = self._latest.get(key)
+        if latest is None:
+            latest = self.at(rank(level, self.sizes, side), slice(None))
+            # Replaced whole, so that threads need no lock.
+            self._latest = {key: latest} | (self._latest if len(self._latest) < 16 else {})
+        return latest[rows.codes]
 
     def at(self, ranks: Any, codes: Any) -> Array:
         """The scores of given ranks, from 1, with −∞ before the first and +∞ after the last."""
@@ -233,19 +241,30 @@ class Calibration:
         ranks = np.minimum(self._weight_runs.count(mass - own, codes, "right") + 1, sizes)
         return np.where(mass >= own, ranks, 0)
 
-    def reach(self, anchor: Array, unit: Any, level: Level, side: Side, rows: Rows) -> Array:
-        """The ``level`` quantile of ``anchor + a·unit`` over calibration scores ``a``."""
-        return shift(anchor, unit, self.threshold(level, side, rows), side)
-
     def within(
-        self, score: Score, readings: Sequence[Any], target: Any, level: Level, rows: Rows
+        self,
+        score: Score,
+        readings: Sequence[Any],
+        target: Any,
+        level: Level,
+        rows: Rows,
+        tau: Array | None = None,
     ) -> Array:
-        """Whether the unsmoothed p-value of ``score(*readings, target)`` is above 1 − level."""
-        inside: Array = score(*readings, target) <= self.threshold(level, "upper", rows)
+        if tau is not None and rows.weights is not None:
+            return super().within(score, readings, target, level, rows, tau)
+        scores = score(*readings, target)
+        inside: Array = scores <= self.threshold(level, "upper", rows)
+        if tau is not None:  # Smoothing matters only within one rank of the threshold.
+            sure = self.at(rank(level, self.sizes_at(rows), "upper") - 1, rows.codes)
+            near = np.nonzero(inside & (scores >= sure))
+            codes, draws, errors = (
+                np.broadcast_to(v, scores.shape)[near]
+                for v in (rows.codes, tau, np.float64(1 - level))
+            )
+            inside[near] = (
+                self.tally(np.asarray, [], scores[near], Rows(codes)).at_least(draws) > errors
+            )
         return inside
 
     def unbounded(self, level: Level, rows: Rows) -> Any:
-        """Whether the upper threshold at ``level`` is infinite."""
-        if rows.weights is None:
-            return (rank(level, self.sizes, "upper") > self.sizes)[rows.codes]
         return self.threshold(level, "upper", rows) == np.inf

@@ -14,6 +14,7 @@ from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.calibration import (
     Calibration,
     Level,
+    Ranking,
     Rows,
     Score,
     Side,
@@ -22,7 +23,7 @@ from mlflow_conformal.core.calibration import (
     shift,
 )
 from mlflow_conformal.core.categories import rows_by_code
-from mlflow_conformal.core.integrals import Bounds
+from mlflow_conformal.core.integrals import Bounds, crps_of_points
 from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.threads import across_cores
 
@@ -39,7 +40,7 @@ def blend(reading: Any, judges: Array) -> Any:
     return np.moveaxis(np.tensordot(reading, judges / judges.sum(axis=1)[:, None], (1, 1)), -1, 1)
 
 
-class CrossCalibration:
+class CrossCalibration(Ranking):
     """Scores by category, each with the members that judge it.
 
     ``judges`` gives each score's fold, or marks its members in a row of booleans.
@@ -108,23 +109,15 @@ class CrossCalibration:
             self._sweep(count, counts, np.ravel(rows.codes), width)
         return Tally(counts[..., 0], counts[..., 1], total)
 
-    def within(
-        self, score: Score, readings: Sequence[Any], target: Any, level: Level, rows: Rows
-    ) -> Array:
-        """Whether the unsmoothed p-value is above 1 − level."""
-        below = self.tally(score, readings, target, rows).below
-        inside: Array = below < rank(level, self.sizes, "upper")[rows.codes]
-        return inside
-
-    def unbounded(self, level: Level, rows: Rows) -> Any:
-        """Whether the upper threshold at ``level`` is infinite."""
-        return (rank(level, self.sizes, "upper") > self.sizes)[rows.codes]
+    def sizes_at(self, rows: Rows) -> Any:
+        return self.sizes[rows.codes]
 
     def reach(self, anchor: Array, unit: Any, level: Level, side: Side, rows: Rows) -> Array:
         """The ``level`` quantile of ``anchor + a·unit``, each score with its own members."""
         n = len(anchor)
         codes = np.broadcast_to(rows.codes, n)
-        sizes, ranks = self.sizes[codes], rank(level, self.sizes, side)[codes]
+        sizes = self.sizes[codes]
+        ranks = rank(level, sizes, side)
         finite = np.clip(ranks, 1, np.maximum(sizes, 1))
 
         def select(test: Array, held: Array) -> Array:
@@ -140,6 +133,9 @@ class CrossCalibration:
             depth = finite if side == "lower" else sizes + 1 - finite
             ends = self._merge(anchor, unit, depth, side, codes)
         return np.where(ranks > sizes, np.inf, np.where(ranks < 1, -np.inf, ends))
+
+    def retreat(self, anchor: Array, unit: Any, level: Level, rows: Rows) -> Array:
+        return -self.reach(-anchor, unit, level, "upper", rows)
 
     def _merge(self, anchor: Array, unit: Any, depth: Array, side: Side, codes: Array) -> Array:
         """The point ``depth`` places from one end of the folds' sorted lists, unmerged."""
@@ -167,10 +163,10 @@ class CrossCalibration:
         points: Array = self._seen_by(center, test, held) + spread
         return points
 
-    def points(self, center: Array, unit: Any, code: int) -> Array:
+    def points(self, center: Array, unit: Any, row: int, code: int) -> Array:
         """One row's points, in ascending order."""
         held = self._held.get(code, np.zeros(0, np.intp))
-        return np.sort(self._points(center, unit, np.array([0]), held)[0])
+        return np.sort(self._points(center, unit, np.array([row]), held)[0])
 
     def mean(self, center: Array, unit: Any, bounds: Bounds, rows: Rows) -> Array:
         """The mean of each row's points, clipped to ``bounds``; NaN where there are none."""
@@ -184,9 +180,7 @@ class CrossCalibration:
         """The CRPS of each row's points, clipped to ``bounds``; NaN where there are none."""
 
         def integrate(test: Array, held: Array) -> Any:
-            errors = np.sort(np.clip(self._points(center, unit, test, held), *bounds), axis=1)
-            errors -= y[test, None]
-            levels = (np.arange(len(held)) + 0.5) / len(held)
-            return 2 * (errors * ((errors > 0) - levels)).mean(axis=1)
+            points = np.sort(np.clip(self._points(center, unit, test, held), *bounds), axis=1)
+            return crps_of_points(points, y[test, None])
 
         return self._sweep(integrate, np.full(len(center), np.nan), rows.codes)

@@ -9,9 +9,8 @@ import numpy as np
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.calibration import Rows, Side, Tally
 from mlflow_conformal.core.checks import as_finite, as_level, per_row, refuse_rows
-from mlflow_conformal.core.cross import CrossCalibration
 from mlflow_conformal.core.errors import ConformalError, count
-from mlflow_conformal.core.integrals import Bounds, SignedCalibration
+from mlflow_conformal.core.integrals import Bounds
 
 
 def signed_error(center: Array, unit: Any, y: Any) -> Array:
@@ -32,7 +31,7 @@ class Distribution:
     Arguments named ``t``, ``tau`` and ``y`` are scalars or have one value a row.
     """
 
-    table: SignedCalibration | CrossCalibration
+    table: Any  # A ranking of signed scores that also has points, mean and crps.
     center: Array
     unit: Any
     rows: Rows
@@ -47,7 +46,8 @@ class Distribution:
     def tally(self, t: Any) -> Tally:
         """How many of each row's points lie below ``t``, and on it."""
         targets = per_row(t, "The threshold", len(self))
-        return self.table.tally(signed_error, (self.center, self.unit), targets, self.rows)
+        tally: Tally = self.table.tally(signed_error, (self.center, self.unit), targets, self.rows)
+        return tally
 
     def cdf(self, t: Any, tau: Any = 1.0) -> Array:
         """``Q(t, tau)``. At the true targets it is uniform, if ``tau`` is uniform on [0, 1]."""
@@ -90,15 +90,14 @@ class Distribution:
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score; NaN where there are no calibration rows."""
         targets = as_finite(per_row(y, "y", len(self)), "y")
-        return self.table.crps(self.center, self.unit, targets, self.bounds, self.rows)
+        return np.asarray(self.table.crps(self.center, self.unit, targets, self.bounds, self.rows))
 
     def values(self, i: int) -> Array:
         """The points ``C(1) ≤ … ≤ C(q)`` at which row ``i``'s distribution steps up."""
         if not -len(self) <= i < len(self):
             raise ConformalError(f"There is no row {i} among {count(len(self))}.")
         code = int(np.broadcast_to(self.rows.codes, len(self))[i])
-        unit = self.unit[[i]] if np.ndim(self.unit) else self.unit
-        return clip(self.table.points(self.center[[i]], unit, code), self.bounds)
+        return clip(self.table.points(self.center, self.unit, i % len(self), code), self.bounds)
 
     def _reach(self, level: Fraction, side: Side) -> Array:
         return clip(self.table.reach(self.center, self.unit, level, side, self.rows), self.bounds)

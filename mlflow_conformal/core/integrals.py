@@ -11,17 +11,22 @@ from mlflow_conformal.core.calibration import Calibration, Rows
 Bounds: TypeAlias = tuple[float, float]
 
 
+def crps_of_points(points: Array, y: Any) -> Any:
+    """The CRPS of equally likely points that ascend along the last axis."""
+    errors, levels = points - y, (np.arange(points.shape[-1]) + 0.5) / points.shape[-1]
+    return 2 * (errors * ((errors > 0) - levels)).mean(axis=-1)
+
+
 class SignedCalibration(Calibration):
     """A table of signed scores ``a``, read as the distribution of ``center + a·unit``.
 
     Each score carries its share of the category's weight, and F is their cumulative share.
     """
 
-    def points(self, center: Array, unit: Any, code: int) -> Array:
+    def points(self, center: Array, unit: Any, row: int, code: int) -> Array:
         """One row's points, in ascending order."""
-        start = self.starts[code]
-        points: Array = center + self.scores[start : start + self.sizes[code]] * unit
-        return points
+        scores = self.scores[self.starts[code] :][: self.sizes[code]]
+        return np.asarray(center[row] + scores * (unit[row] if np.ndim(unit) else unit))
 
     def mean(self, center: Array, unit: Any, bounds: Bounds, rows: Rows) -> Array:
         """The mean of each row's points, clipped to ``bounds``; NaN where there are none."""

@@ -9,10 +9,9 @@ import pandas as pd
 
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.fingerprints import generator_for, reused
-from mlflow_conformal.core.window import Window
 from mlflow_conformal.evaluation.outcomes import Outcomes
 from mlflow_conformal.evaluation.validity import SIGNIFICANCE
-from mlflow_conformal.online.loop import follow
+from mlflow_conformal.online.growing import tally_in_turn
 from mlflow_conformal.online.martingales import Mixture, SleeperStayer
 
 ALARM_LEVEL = float(-np.log10(SIGNIFICANCE))
@@ -54,13 +53,13 @@ def advance(outcomes: Outcomes, earlier: Sequence[Checked]) -> Checked:
         size = round(predictor.effective_sample_size)
         scores, codes = -columns["p"][rows], np.zeros(len(rows), int)
         old_scores, old_codes = -(np.arange(size) + 1.5) / (size + 1), np.zeros(size, int)
-    window = Window(
-        np.concatenate([old_scores, *(batch.score for batch in earlier)]),
-        np.concatenate([old_codes, *(batch.code for batch in earlier)]),
+    # Unseen categories, coded −1, count as one more category.
+    tally = tally_in_turn(
+        np.concatenate([old_scores, *(batch.score for batch in earlier), scores]),
+        np.concatenate([old_codes, *(batch.code for batch in earlier), codes]).astype(int) + 1,
+        len(rows),
     )
-    p = follow(window, scores, codes).p_value(
-        rng.random(len(rows)), exchangeable and predictor.two_sided
-    )
+    p = tally.p_value(rng.random(len(rows)), exchangeable and predictor.two_sided)
     return Checked(scores, codes, p, outcomes.at("covered", outcomes.levels[0])[rows], prints[rows])
 
 

@@ -19,7 +19,7 @@ from mlflow_conformal.evaluation.grouping import Grouping
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.predictors.classifier import ConformalClassifier
-from mlflow_conformal.predictors.views import ClassView, RegressionView
+from mlflow_conformal.predictors.views import ClassView, Draws, RegressionView
 from mlflow_conformal.scores.regression import interval_score
 
 CATEGORY, CLASS = "category", "class"
@@ -208,15 +208,15 @@ def _classes(
     view: ClassView, y: Array, levels: Sequence[Fraction], smoothing: bool, rng: np.random.Generator
 ) -> Columns:
     own = (np.arange(len(y)), y)
-    smoothed = view.p_values(rng) if smoothing else None
-    uniform = view.own_p_values(y, rng) if smoothed is None else smoothed[own]
+    smoothed = view.draw(rng)
+    draws, uniform = smoothed if smoothing else Draws(), view.own_p_values(y, smoothed)
     columns = {
         "code": y if view.by_class else np.broadcast_to(view.rows.codes, len(y)),
-        "p": uniform if smoothing else view.own_p_values(y, None),
+        "p": uniform if smoothing else view.own_p_values(y, draws),
         "uniform": uniform,
     }
     for level in levels:
-        sets = view.sets(level, smoothed)
+        sets = view.sets(level, draws)
         size = np.count_nonzero(sets, axis=1)
         lucky = np.broadcast_to(view.unbounded_classes(level), sets.shape)[own]
         columns |= _at_level(

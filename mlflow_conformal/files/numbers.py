@@ -44,7 +44,7 @@ class NumberReader:
         self._shown: set[str] = set()
 
     def read(self, name: str, cells: pd.Series, wanted: bool, last_try: bool) -> pd.Series | None:
-        """The column as numbers. None if it is text, which is an error if numbers are ``wanted``."""
+        """The column as numbers. None if it is text: an error, if numbers are ``wanted``."""
         plain = self._plain(cells.mask(cells.isin(GAP_WORDS)))
         if plain is not None:
             return plain

@@ -104,8 +104,8 @@ def _intervals(
 def _sets(
     view: ClassView, question: Question, classes: Array, rng: np.random.Generator | None
 ) -> tuple[Columns, Array]:
-    p_values = view.p_values(rng)
-    sets = view.sets(question.confidence, None if rng is None else p_values)
+    draws = view.draw(rng)
+    p_values, sets = view.p_values(draws), view.sets(question.confidence, draws)
     prediction = classes[view.output.argmax(axis=1)]
     return {"prediction": prediction, "prediction_set": sets, "p_values": p_values}, sets.sum(
         axis=1

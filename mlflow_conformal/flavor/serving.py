@@ -44,7 +44,9 @@ class ServedPredictor:
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Read a saved predictor."""
-        return cls(*archive.read(folder))
+        served = cls(*archive.read(folder))
+        served.predictor.ledger.tables  # noqa: B018 - sorts now, not in the first request
+        return served
 
     def get_raw_model(self) -> ConformalPredictor[Any]:
         """The predictor, for ``PyFuncModel.get_raw_model``."""

@@ -10,13 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import as_count, as_finite, as_level, refuse_rows
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.limits import PIECE_CELLS
-from mlflow_conformal.core.threads import pieces
 
 _TENTHS = np.arange(1, 10) / 10
 _GRID = tuple((float(a), float(b)) for a in _TENTHS for b in _TENTHS)
@@ -30,7 +27,7 @@ class Martingale:
 
     def log_capital(self, p_values: Any) -> Array:
         """The natural logarithm of the capital after each p-value."""
-        p = as_finite(p_values, "The p-value").ravel()
+        p = as_finite(p_values, "The p-value").flatten()
         refuse_rows((p < 0) | (p > 1), "The p-value is outside [0, 1]", "Pass probabilities.")
         return self._log_capital(p) if len(p) else p
 
@@ -58,29 +55,22 @@ class SimpleJumper(Martingale):
     slopes: Sequence[float] = (-1.0, 0.0, 1.0)
 
     def _log_capital(self, p: Array) -> Array:
-        jump, slopes = float(as_level(self.jump, "jump")), [float(e) for e in self.slopes]
-        if not slopes or max(map(abs, slopes)) >= 2:
+        from mlflow_conformal.online import kernels
+
+        slopes = as_finite(self.slopes, "slopes").flatten()
+        if len(slopes) == 0 or np.abs(slopes).max() >= 2:
             raise ConformalError("slopes must lie strictly between −2 and 2.")
-        shares, gains = [1 / len(slopes)] * len(slopes), []
-        spread = jump / len(slopes)
-        for offset in (p - 0.5).tolist():
-            won = [share * (1 + e * offset) for share, e in zip(shares, slopes, strict=True)]
-            gains.append(sum(won))
-            kept = (1 - jump) / gains[-1]
-            shares = [amount * kept + spread for amount in won]
-        return np.asarray(np.log(gains).cumsum())
+        return np.asarray(kernels.jumper(p, slopes, float(as_level(self.jump, "jump"))))
 
 
-def _log_step(p: Array, a: Any, b: Any) -> Array:
-    """The bet that a share ``b`` of the p-values, not ``a``, is at most ``a``."""
-    return np.asarray(np.where(p <= a, np.log(b / a), np.log((1 - b) / (1 - a))))
+def _awake(p: Array, bets: Sequence[tuple[float, float]], stakes: Array, memory: float) -> Array:
+    """The log capital of step bets, as ``kernels.step_bets`` has it."""
+    from mlflow_conformal.online import kernels
 
-
-def _as_bets(bets: Sequence[tuple[float, float]]) -> Array:
     pairs = as_finite(bets, "bets")
     if pairs.ndim != 2 or pairs.shape[1] != 2 or not ((pairs > 0) & (pairs < 1)).all():
         raise ConformalError("bets must be pairs (a, b) of numbers strictly between 0 and 1.")
-    return pairs
+    return np.asarray(kernels.step_bets(p, *pairs.T.copy(), stakes, memory))
 
 
 @dataclass(frozen=True)
@@ -94,26 +84,19 @@ class SleeperStayer(Martingale):
     bets: Sequence[tuple[float, float]] = _GRID
 
     def _log_capital(self, p: Array) -> Array:
-        rate, (a, b) = float(as_level(self.rate, "rate")), _as_bets(self.bets).T[..., None]
-        capital, carried = np.empty(len(p)), np.full((len(a), 1), -np.inf)
-        for run in pieces(len(p), PIECE_CELLS // len(a)):
-            steps = _log_step(p[run], a, b)
-            growth = steps.cumsum(axis=1)
-            asleep = np.arange(run.start, run.stop) * np.log1p(-rate)
-            # Capital woken at step s is worth its stake times the growth since s.
-            stakes = np.hstack([carried, np.log(rate / len(a)) + asleep - (growth - steps)])
-            awake = growth + np.logaddexp.accumulate(stakes, axis=1)[:, 1:]
-            capital[run] = np.logaddexp(special.logsumexp(awake, axis=0), asleep + np.log1p(-rate))
-            carried = awake[:, -1:]
-        return capital
+        rate = float(as_level(self.rate, "rate"))
+        asleep = np.arange(len(p) + 1) * np.log1p(-rate)
+        awake = _awake(p, self.bets, np.log(rate) + asleep[:-1], np.inf)
+        return np.asarray(np.logaddexp(awake, asleep[1:]))
 
 
 @dataclass(frozen=True)
 class SleeperDrifter(Martingale):
     """Wakes the share ``rate`` every ``period`` steps, with bets that fade as the rows adapt.
 
-    After a change at step ``s``, new rows dilute the old ones. So the bet ``(a, b)`` moves its
-    ``a`` towards ``b``: at step ``n`` it is ``(s·a + (n − s)·b) / n``. Time grows as ``n²/period``.
+    After a change, new rows dilute the ``s`` old ones. So ``n`` steps after waking, the bet
+    ``(a, b)`` has moved its ``a`` to ``(s·a + n·b) / (s + n)``, where ``s`` counts to the end of
+    the period in which it woke. Time grows with the square of the rows, over ``period``.
     """
 
     rate: float = 0.1
@@ -121,16 +104,13 @@ class SleeperDrifter(Martingale):
     bets: Sequence[tuple[float, float]] = _GRID
 
     def _log_capital(self, p: Array) -> Array:
-        rate, (a, b) = float(as_level(self.rate, "rate")), _as_bets(self.bets).T[..., None]
-        period = as_count(self.period, "period")
+        rate, period = float(as_level(self.rate, "rate")), as_count(self.period, "period")
         capital: Array = (np.arange(len(p)) // period + 1) * np.log1p(-rate)
         for wakening, start in enumerate(range(0, len(p), period)):
-            awake = np.full((len(a), 1), np.log(rate / len(a)) + wakening * np.log1p(-rate))
-            for piece in pieces(len(p) - start, PIECE_CELLS // len(a)):
-                run = slice(start + piece.start, start + piece.stop)
-                old = max(start, period) / (max(start, period) + np.arange(piece.start, piece.stop))
-                awake = awake[:, -1:] + _log_step(p[run], old * a + (1 - old) * b, b).cumsum(axis=1)
-                capital[run] = np.logaddexp(capital[run], special.logsumexp(awake, axis=0))
+            stakes = np.full(len(p) - start, -np.inf)
+            stakes[0] = np.log(rate) + wakening * np.log1p(-rate)
+            awake = _awake(p[start:], self.bets, stakes, start + period)
+            capital[start:] = np.logaddexp(capital[start:], awake)
         return capital
 
 

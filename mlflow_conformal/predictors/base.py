@@ -257,7 +257,7 @@ class ConformalPredictor(Part, Generic[V]):
             refuse_reuse(old.rows["fingerprint"], prints, "new", "calibration", "Leave them out.")
         new = self.record(members.finish(observed), old.spent)
         if window is not None:
-            new = old.extended([new], as_count(window, "window"))
+            new = old.extended(new).latest(as_count(window, "window"))
         mixed = self.cv is not None and len(new) > len(prints)
         return self.replace(members_=members, ledger_=new, guarantee_=self._promise(mixed))
 
@@ -372,7 +372,8 @@ class ConformalPredictor(Part, Generic[V]):
         categories = pooled.get("mondrian")
         rows = self.ledger.place(categories, pooled.get("weights"))
         return self._view(
-            View(table, self.ledger, pooled["output"], categories, rows), each or pooled
+            View(table, self.ledger, self.ledger.tables, pooled["output"], categories, rows, None),
+            each or pooled,
         )
 
     def views(self, X: Any) -> Iterator[tuple[slice, V]]:
@@ -383,7 +384,7 @@ class ConformalPredictor(Part, Generic[V]):
             yield run, self.view(table if len(runs) == 1 else table.take(run))
 
     def _warn_unbounded(self, view: V, confidence: Fraction, lacking: Any) -> None:
-        if len(view) and np.any(lacking):
+        if lacking.any() and len(view):
             where = "" if self.ledger.names is None else " in each category"
             warnings.warn(
                 f"Some answers are unbounded: {float(confidence) * 100:g}% confidence needs "

@@ -89,13 +89,13 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassView], kind="
         level, rng, parts = as_level(confidence), generator(random_state) if smoothing else None, []
         for _, view in self.views(X):
             self._warn_unbounded(view, level, view.unbounded_classes(level))
-            parts.append(view.sets(level, view.p_values(rng) if smoothing else None))
+            parts.append(view.sets(level, view.draw(rng)))
         return joined(parts)
 
     def predict_p(self, X: Any, smoothing: bool = False, random_state: Seed = None) -> Array:
         """The p-value of each label, of shape ``(n, classes)``."""
         rng = generator(random_state) if smoothing else None
-        return joined([view.p_values(rng) for _, view in self.views(X)])
+        return joined([view.p_values(view.draw(rng)) for _, view in self.views(X)])
 
     def targets(self, y: Array) -> Array:
         refuse_rows(pd.isna(y), "y is missing", "Label or remove those rows.")

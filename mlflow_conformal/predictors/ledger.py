@@ -1,14 +1,14 @@
 """What calibration keeps of each row, in order of arrival."""
 
 import hashlib
-from collections.abc import Sequence
 from fractions import Fraction
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.calibration import Level, Rows
+from mlflow_conformal.core.calibration import Level, Ranking, Rows
 from mlflow_conformal.core.categories import Categories, positions
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.cross import CrossCalibration
@@ -55,20 +55,32 @@ class Ledger(Part, kind="ledger"):
 
     def prepare(self) -> None:
         self._index = positions(self.names or ())
-        codes, n_categories = self.rows["code"], len(self.names or [None])
-        weights = self.rows.get("weight")
-        self._top_weight = 1.0 if weights is None else weights.max(initial=0)
-        self.tables: dict[str, SignedCalibration | CrossCalibration] = {
-            name: CrossCalibration(scores, codes, n_categories, self.rows["judges"])
-            if "judges" in self.rows
-            else SignedCalibration(scores, codes, n_categories, self._relative(weights))
-            for name, scores in self.scores.items()
+        self._top_weight = self.rows["weight"].max(initial=0) if "weight" in self.rows else 1.0
+        self.sizes: Array = np.bincount(self.rows["code"], minlength=len(self.names or [None]) + 1)
+
+    @cached_property
+    def tables(self) -> dict[str, Ranking]:
+        """The sorted table of each score."""
+        codes, n_categories = self.rows["code"], len(self.sizes) - 1
+        if "judges" in self.rows:
+            judges = self.rows["judges"]
+            return {
+                name: CrossCalibration(s, codes, n_categories, judges)
+                for name, s in self.scores.items()
+            }
+        weights = self._relative(self.rows.get("weight"))
+        return {
+            name: SignedCalibration(s, codes, n_categories, weights)
+            for name, s in self.scores.items()
         }
-        self.sizes = next(iter(self.tables.values())).sizes
+
+    @cached_property
+    def id(self) -> str:
+        """A short hash of everything that decides the answers."""
         digest = hashlib.sha256(repr(self.names).encode())
         for values in (*self.scores.values(), *self.rows.values(), *(self.adapted or ())):
             digest.update(np.ascontiguousarray(values).data)
-        self.id = digest.hexdigest()[:8]
+        return digest.hexdigest()[:8]
 
     def _relative(self, weights: Array | None) -> Array | None:
         """Equal weights become exactly 1, and so give the unweighted ranks."""
@@ -79,11 +91,11 @@ class Ledger(Part, kind="ledger"):
         codes = 0 if categories is None else categories.among(self._index)
         return Rows(codes, self._relative(weights))
 
-    def level(self, confidence: Fraction) -> Level:
-        """The level at which the tables are read for ``confidence``."""
+    def level(self, confidence: Fraction, codes: Any) -> Level:
+        """The level at which these categories' tables are read for ``confidence``."""
         if self.adapted is None or as_level(self.adapted[0]) != confidence:
             return confidence
-        return np.append(self.adapted[1], float(confidence))
+        return np.asarray(np.append(self.adapted[1], float(confidence))[codes])
 
     def effective_sizes(self) -> Array:
         """Kish's effective sample size of each category: its rows, if they are unweighted."""
@@ -95,27 +107,18 @@ class Ledger(Part, kind="ledger"):
         )
         return np.asarray(sums**2 / np.where(squares > 0, squares, 1))
 
-    def under(self, names: list[str] | None) -> Self:
-        """The same rows, coded by a list of categories that begins with ``names``."""
-        if names is None or self.names is None or self.names[: len(names)] == names:
-            return self
-        names = list(dict.fromkeys([*names, *self.names]))
-        refuse_above(len(names), CATEGORIES, "categories", "Pool rare ones with min_size.")
-        codes = Categories(self.rows["code"], self.names).among(positions(names))
-        return type(self)(
-            self.scores, self.rows | {"code": codes.astype(np.int32)}, names, self.spent
-        )
+    def extended(self, newer: Self) -> Self:
+        """These rows followed by the newer ones. Categories keep their codes."""
+        names, codes = self.names, newer.rows["code"]
+        if names is not None and newer.names is not None:
+            names = list(dict.fromkeys([*names, *newer.names]))
+            refuse_above(len(names), CATEGORIES, "categories", "Pool rare ones with min_size.")
+            codes = Categories(codes, newer.names).among(positions(names)).astype(np.int32)
+        rows = stack([self.rows, newer.rows | {"code": codes}])
+        return type(self)(stack([self.scores, newer.scores]), rows, names, self.spent)
 
-    def extended(self, newer: Sequence[Self], window: int | None) -> Self:
-        """These rows followed by the newer ones, of which the last ``window`` are kept."""
-        ledgers = [self]
-        for ledger in newer:
-            ledgers.append(ledger.under(ledgers[-1].names))
+    def latest(self, window: int | None, adapted: tuple[float, Array] | None = None) -> Self:
+        """The last ``window`` rows, or all."""
         kept = slice(-window if window else 0, None)
-        scores, rows = stack(one.scores for one in ledgers), stack(one.rows for one in ledgers)
-        return type(self)(
-            {name: values[kept] for name, values in scores.items()},
-            {name: values[kept] for name, values in rows.items()},
-            ledgers[-1].names,
-            self.spent,
-        )
+        scores, rows = ({k: v[kept] for k, v in part.items()} for part in (self.scores, self.rows))
+        return type(self)(scores, rows, self.names, self.spent, adapted)

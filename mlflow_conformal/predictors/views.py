@@ -1,14 +1,15 @@
 """Rows on which the model has run. Every answer about them comes from here."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.calibration import Ranking, Rows
+from mlflow_conformal.core.calibration import Level, Ranking, Rows
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.distribution import Distribution, clip
 from mlflow_conformal.core.integrals import Bounds
@@ -22,16 +23,32 @@ STATUSES = np.array(["ok", "unbounded", "unseen_category", "empty"], dtype=objec
 
 @dataclass(frozen=True)
 class View:
-    """What both tasks know of the rows. ``output`` is the mean of the members' outputs."""
+    """What both tasks know of the rows. ``output`` is the mean of the members' outputs.
+
+    A stream puts its own ``tables`` in place of the ledger's, and may set the rows' ``levels``.
+    """
 
     table: Table
     ledger: Ledger
+    tables: Mapping[str, Ranking]
     output: Array
     categories: Categories | None
     rows: Rows
+    levels: Level | None
 
     def __len__(self) -> int:
         return len(self.table)
+
+    @property
+    def cells(self) -> Rows:
+        """Where each thing that is ranked stands."""
+        return self.rows
+
+    def level(self, confidence: Fraction) -> Level:
+        """The level at which the tables are read."""
+        return (
+            self.ledger.level(confidence, self.cells.codes) if self.levels is None else self.levels
+        )
 
     def unbounded(self, confidence: Fraction) -> Any:
         """Which rows have too few calibration rows for ``confidence``; may be one for all."""
@@ -55,35 +72,23 @@ class RegressionView(View):
     @property
     def ranking(self) -> Ranking:
         """The table of the score that intervals use."""
-        return self.ledger.tables[self.score.table]
+        return self.tables[self.score.table]
 
     def unbounded(self, confidence: Fraction) -> Any:
-        return self.ranking.unbounded(
-            self.score.top_level(self.ledger.level(confidence)), self.rows
-        )
+        return self.ranking.unbounded(self.score.top_level(self.level(confidence)), self.rows)
 
     def interval(self, confidence: Fraction) -> tuple[Array, Array]:
         """Intervals of shape ``(n, 2)``, and which of them are empty."""
-        ends = np.empty((2, len(self)))
-        for out, end in zip(
-            ends, self.score.ends(self.location, self.ledger.level(confidence)), strict=True
-        ):
-            anchor = end.anchor if end.sign > 0 else -end.anchor
-            reached = self.ranking.reach(anchor, self.location.unit, end.level, end.side, self.rows)
-            np.multiply(reached, end.sign, out=out)
-        return self.tidy(ends)
+        ends = self.score.ends(self.ranking, self.location, self.level(confidence), self.rows)
+        empty = ends[0] > ends[1]
+        if empty.any():  # Ends that cross are closed up in the middle of their band.
+            middle = self.location.low[empty] / 2 + self.location.high[empty] / 2
+            ends[:, empty] = middle.reshape(len(middle), -1).mean(axis=1)
+        return clip(ends, self.bounds).T, empty
 
     def costs(self, y: Array, confidence: Fraction) -> Array:
         """Each row's interval score."""
         return interval_score(self.interval(confidence)[0], y, confidence)
-
-    def tidy(self, ends: Array) -> tuple[Array, Array]:
-        """Close the intervals whose ends cross to the middle of their band, then clip."""
-        empty = ends[0] > ends[1]
-        if empty.any():
-            middle = self.location.low[empty] / 2 + self.location.high[empty] / 2
-            ends[:, empty] = middle.reshape(len(middle), -1).mean(axis=1)
-        return clip(ends, self.bounds).T, empty
 
     def own_scores(self, y: Array) -> Array:
         """The score of each row's ``y``."""
@@ -97,18 +102,29 @@ class RegressionView(View):
     def distribution(self) -> Distribution:
         """The predictive distributions."""
         center, unit, *_ = self.location
-        return Distribution(self.ledger.tables["signed"], center, unit, self.rows, self.bounds)
+        return Distribution(self.tables["signed"], center, unit, self.rows, self.bounds)
+
+
+class Draws(NamedTuple):
+    """A ``tau`` for each row's ties, and a ``u`` for a randomised score, which has its own table.
+
+    The defaults mean no smoothing.
+    """
+
+    tau: Array | None = None
+    table: str = "plain"
+    u: Any = 1.0
 
 
 @dataclass(frozen=True)
 class ClassView(View):
-    """Rows of a classifier. ``rng`` asks for smoothing where it is not None."""
+    """Rows of a classifier."""
 
     score: ClassScore
     probabilities: Array
     by_class: bool
 
-    @cached_property
+    @property
     def cells(self) -> Rows:
         """Where each pair of a row and a class stands."""
         codes, weights = self.rows
@@ -120,7 +136,7 @@ class ClassView(View):
 
     def unbounded_classes(self, confidence: Fraction) -> Array:
         """Which classes are kept for lack of calibration rows, in a shape that broadcasts."""
-        lacking = self.ledger.tables["plain"].unbounded(self.ledger.level(confidence), self.cells)
+        lacking = self.tables["plain"].unbounded(self.level(confidence), self.cells)
         return np.atleast_2d(lacking)
 
     def unbounded(self, confidence: Fraction) -> Any:
@@ -131,18 +147,21 @@ class ClassView(View):
             return np.asarray(STATUSES[np.where(self.unbounded(confidence), 1, 3 * empty)])
         return super().status(confidence, empty)
 
-    def scoring(self, rng: np.random.Generator | None) -> tuple[str, Any]:
-        """The table to read, and the rows' draws for a randomised score."""
-        if rng is not None and self.score.randomised:
-            return "randomised", rng.random(len(self))
-        return "plain", 1.0
+    def draw(self, rng: np.random.Generator | None) -> Draws:
+        """What smoothing needs. Ask with the same draws to get answers that fit together."""
+        if rng is None:
+            return Draws()
+        tau = rng.random((len(self), 1))
+        return (
+            Draws(tau, "randomised", rng.random(len(self))) if self.score.randomised else Draws(tau)
+        )
 
-    def p_values(self, rng: np.random.Generator | None) -> Array:
-        """The p-value of each class. A row's classes share one draw."""
-        tau = None if rng is None else rng.random((len(self), 1))
-        name, u = self.scoring(rng)
-        tally = self.ledger.tables[name].tally(self._scores, [self.probabilities], u, self.cells)
-        return np.asarray(tally.p_value(tau, two_sided=False))
+    def p_values(self, draws: Draws) -> Array:
+        """The p-value of each class."""
+        tally = self.tables[draws.table].tally(
+            self._scores, [self.probabilities], draws.u, self.cells
+        )
+        return np.asarray(tally.p_value(draws.tau, two_sided=False))
 
     def own_scores(self, y: Array, u: Any = 1.0) -> Array:
         """The score of each row's own class."""
@@ -157,25 +176,21 @@ class ClassView(View):
         whole = probabilities is self.probabilities and np.ndim(u) == 0
         return self._plain_scores if whole else self.score(probabilities, u)
 
-    def own_p_values(self, y: Array, rng: np.random.Generator | None) -> Array:
+    def own_p_values(self, y: Array, draws: Draws) -> Array:
         """The p-value of each row's own class, without ranking the other classes."""
         if "judges" in self.ledger.rows:
-            return np.asarray(self.p_values(rng)[np.arange(len(y)), y])
-        tau = None if rng is None else rng.random(len(y))
-        name, u = self.scoring(rng)
+            return np.asarray(self.p_values(draws)[np.arange(len(y)), y])
         rows = Rows(y, self.rows.weights) if self.by_class else self.rows
-        tally = self.ledger.tables[name].tally(self.own_scores, [y], u, rows)
-        return np.asarray(tally.p_value(tau, two_sided=False))
+        tally = self.tables[draws.table].tally(self.own_scores, [y], draws.u, rows)
+        return np.asarray(tally.p_value(None if draws.tau is None else draws.tau[:, 0], False))
 
     def costs(self, y: Array, confidence: Fraction) -> Array:
         """Each row's set size."""
-        return np.asarray(self.sets(confidence).sum(axis=1))
+        return np.asarray(self.sets(confidence, Draws()).sum(axis=1))
 
-    def sets(self, confidence: Fraction, smoothed: Array | None = None) -> Array:
-        """Which classes each row keeps: exactly by rank, or by their ``smoothed`` p-values."""
-        level = self.ledger.level(confidence)
-        if smoothed is None:
-            table = self.ledger.tables["plain"]
-            return table.within(self._scores, [self.probabilities], 1.0, level, self.cells)
-        error = float(1 - level) if isinstance(level, Fraction) else (1 - level)[self.cells.codes]
-        return np.asarray(smoothed > error)
+    def sets(self, confidence: Fraction, draws: Draws) -> Array:
+        """Which classes each row keeps."""
+        table, level = self.tables[draws.table], self.level(confidence)
+        return table.within(
+            self._scores, [self.probabilities], draws.u, level, self.cells, draws.tau
+        )

@@ -48,7 +48,16 @@ class _Ranked(ClassScore):
         raise NotImplementedError
 
     def of(self, p: Array, u: Any) -> Array:
-        order = np.argsort(-p, axis=1, kind="stable")
+        if p.min(initial=0) < 0:
+            raise ConformalError(
+                f"The score {self.kind_name!r} needs probabilities, but the model gives negative numbers."
+            )
+        # Floats that are not negative sort as their bits do. With the column in the last few bits,
+        # a plain sort gives the order, ties going to the earlier class, on any machine.
+        last = 2 ** (p.shape[1] - 1).bit_length() - 1
+        order = ~np.abs(p).view(np.int64) & ~last | np.arange(p.shape[1])
+        order.sort(axis=1)
+        order &= last
         order += np.arange(0, p.size, p.shape[1])[:, None]
         scores = np.empty(p.size)
         scores[order] = self.descending(p.ravel()[order], np.arange(1, p.shape[1] + 1), u)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.calibration import Level, Side
+from mlflow_conformal.core.calibration import Ranking, Rows
 from mlflow_conformal.core.checks import refuse_rows
 from mlflow_conformal.core.distribution import signed_error
 
@@ -23,15 +23,6 @@ class Location(NamedTuple):
     unit: Any
     low: Array
     high: Array
-
-
-class End(NamedTuple):
-    """One end of an interval: ``anchor + sign·a·unit``, for the score ``a`` at ``level``."""
-
-    anchor: Array
-    sign: int
-    level: Level
-    side: Side
 
 
 @dataclass(frozen=True)
@@ -72,12 +63,14 @@ class RegressionScore:
         distance: Array = np.maximum(low - y, y - high) / unit
         return distance
 
-    def ends(self, location: Location, level: Any) -> tuple[End, End]:
-        """The inverse: where the lower and upper ends at a confidence level lie."""
-        if not self.two_sided:
-            return End(location.low, -1, level, "upper"), End(location.high, 1, level, "upper")
-        tail = (1 - level) / 2
-        return End(location.center, 1, tail, "lower"), End(location.center, 1, 1 - tail, "upper")
+    def ends(self, table: Ranking, location: Location, level: Any, rows: Rows) -> Array:
+        """The inverse: the lowest and the highest target that conform, of shape ``(2, n)``."""
+        center, unit, low, high = location
+        if self.two_sided:
+            lower = table.reach(center, unit, (1 - level) / 2, "lower", rows)
+        else:
+            lower = table.retreat(low, unit, level, rows)
+        return np.array([lower, table.reach(high, unit, self.top_level(level), "upper", rows)])
 
     def top_level(self, level: Fraction | Array) -> Any:
         """The level of the upper threshold that a confidence level needs."""

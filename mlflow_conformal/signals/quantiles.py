@@ -34,7 +34,7 @@ class Band(Signal):
         return float(tail), float(1 - tail)
 
     def finish(self, measured: Array) -> Array:
-        return np.stack([measured.min(axis=1), measured.max(axis=1)], axis=1)  # They may cross.
+        return np.array([np.minimum(*measured.T), np.maximum(*measured.T)]).T  # They may cross.
 
 
 class CQR(Band, kind="cqr"):
@@ -57,7 +57,7 @@ class CQR(Band, kind="cqr"):
         return None if None in wanted else [name for names in wanted for name in names or ()]
 
     def measure(self, batch: Batch) -> Array:
-        return np.stack([Batch(batch.table, model).output for model in self.models_], axis=1)
+        return np.array([Batch(batch.table, model).output for model in self.models_]).T
 
     def describe(self) -> str:
         return f"CQR({', '.join(model.describe() for model in self.models_)})"
