@@ -18,7 +18,7 @@ sections = parser.parse_args().sections or SECTIONS
 if unknown := set(sections) - set(SECTIONS):
     parser.error(f"no section {', '.join(unknown)}")
 modules = [import_module(f"benchmarks.{name}") for name in sections]
-warnings.simplefilter("ignore")
+warnings.showwarning = lambda *_, **__: None
 logging.disable(logging.WARNING)
 with tempfile.TemporaryDirectory() as folder, chdir(folder):
     mlflow.set_tracking_uri(f"sqlite:///{Path(folder, 'mlflow.db')}")

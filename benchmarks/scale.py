@@ -102,7 +102,7 @@ def _process(*arguments: str) -> tuple[float, float]:
     while process.poll() is None:
         peak = max(peak, process.memory_info().rss)
         time.sleep(0.01)
-    if process.returncode:
+    if process.returncode not in (0, 1, 3):  # Any verdict of a gate or a check will do.
         raise AssertionError(f"{arguments} exited with {process.returncode}")
     return time.perf_counter() - start, peak / 1e6
 

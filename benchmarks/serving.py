@@ -48,13 +48,13 @@ def save_ours(width: int, rows: int) -> tuple[str, pd.DataFrame]:
     return folder, frame
 
 
-def _save_glue(name: str, intervals: Callable[[Any], Any], example: pd.DataFrame | None) -> str:
+def _save_glue(name: str, intervals: Callable[[Any], Any]) -> str:
     class Glue(mlflow.pyfunc.PythonModel):
-        def predict(self, context: Any, model_input: Any, params: Any = None) -> pd.DataFrame:
+        # MLflow would act on type hints.
+        def predict(self, context, model_input, params=None):  # noqa: ANN001, ANN202
             return pd.DataFrame(intervals(model_input), columns=["lower", "upper"])
 
-    signature = None if example is None else mlflow.models.infer_signature(example)
-    mlflow.pyfunc.save_model(name, python_model=Glue(), signature=signature, pip_requirements=[])
+    mlflow.pyfunc.save_model(name, python_model=Glue(), pip_requirements=[])
     return name
 
 
@@ -70,9 +70,7 @@ def run() -> None:
         peer = crepes_variance(1, *features(1000, 1, width), width, rows)
         # Without a signature the glue is at its fastest.
         glue = _save_glue(
-            f"glue{width}",
-            lambda X, peer=peer: peer.predict_int(np.asarray(X), confidence=0.9),
-            None,
+            f"glue{width}", lambda X, peer=peer: peer.predict_int(np.asarray(X), confidence=0.9)
         )
         with ExitStack() as stack:
             ours, theirs = (stack.enter_context(serving(path)) for path in (folder, glue))
@@ -88,5 +86,5 @@ def run() -> None:
                     goal,
                     same_centres_and_order,
                 )
-    with serving(_save_glue("empty", lambda _: [[0, 1]], None)) as empty:
+    with serving(_save_glue("empty", lambda _: [[0, 1]])) as empty:
         row("A model that does nothing", "", "", timed(client(empty, {"inputs": [[0]]}))[0], "", "")

@@ -1,3 +1,4 @@
+from .cli.server import serving as serving
 from .core.distribution import Distribution as Distribution
 from .core.errors import ConformalError as ConformalError
 from .core.errors import UnboundedWarning as UnboundedWarning

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from synthetic import identity
+from synthetic import identity, probabilities
 
 import mlflow_conformal as mc
 from mlflow_conformal.scores.classification import as_class_score
@@ -139,6 +139,16 @@ def test_class_scores_p_values_and_sets(name, seed, q, level, by_class):
         assert sets[i, k] == (exact > 1 - Fraction(level))
     smoothed = classifier.predict_p(P[q:], True, seed) > float(1 - Fraction(level))
     assert np.array_equal(classifier.predict_set(P[q:], float(level), True, seed), smoothed)
+
+
+@pytest.mark.parametrize("mondrian", [None, mc.ByClass(), mc.Bins("prediction", 3)])
+def test_large_batches_give_the_answers_of_single_rows(mondrian):
+    P, y = probabilities(5000, 0, classes=130)
+    classifier = mc.ConformalClassifier(identity, "aps", mondrian, range(130)).calibrate(
+        P[:2500], y[:2500]
+    )
+    p, rows = classifier.predict_p(P[2500:]), [0, 1922, 1923, 2499]
+    assert np.array_equal(p[rows], [classifier.predict_p(P[2500 + i][None])[0] for i in rows])
 
 
 def test_equal_weights_give_the_unweighted_ranks():

@@ -256,7 +256,7 @@ class Calibration(Ranking):
         inside: Array = scores <= self.threshold(level, "upper", rows)
         if tau is not None:  # Smoothing matters only within one rank of the threshold.
             sure = self.at(rank(level, self.sizes_at(rows), "upper") - 1, rows.codes)
-            near = np.nonzero(inside & (scores >= sure))
+            near = np.unravel_index(np.flatnonzero(inside & (scores >= sure)), scores.shape)
             codes, draws, errors = (
                 np.broadcast_to(v, scores.shape)[near]
                 for v in (rows.codes, tau, np.float64(1 - level))

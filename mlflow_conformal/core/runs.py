@@ -8,6 +8,8 @@ from mlflow_conformal.core.arrays import Array
 
 # From this size on, a search is faster if its queries are sorted first.
 _LARGE = 1000
+# From this many rows on, a search for each column is faster than one for all.
+_TALL = 50
 
 
 def sorting(values: Array, codes: Any) -> Array:
@@ -23,7 +25,7 @@ class Runs:
     """Values that ascend within each category. The last category is empty."""
 
     def __init__(self, values: Array, sizes: Array) -> None:
-        self.sizes = sizes
+        self._values, self.sizes = values, sizes
         self.starts = np.cumsum(sizes) - sizes
         self._single = len(sizes) == 2
         self.keys = self._keys(
@@ -40,6 +42,12 @@ class Runs:
 
     def count(self, values: Array, codes: Any, side: Literal["left", "right"]) -> Any:
         """The values of each row's category that are below (or, for ``right``, not above) it."""
+        if np.shape(codes)[:1] == (1,) and values.ndim == 2 and len(values) >= _TALL:
+            runs = (self._values[self.starts[code] :][: self.sizes[code]] for code in codes[0])
+            columns = np.ascontiguousarray(values.T)  # Each has one category.
+            return np.array(
+                [run.searchsorted(column, side) for run, column in zip(runs, columns, strict=True)]
+            ).T
         queries = self._keys(values, codes)
         if min(queries.size, len(self.keys)) < _LARGE:
             found = np.searchsorted(self.keys, queries, side)

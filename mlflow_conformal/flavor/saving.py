@@ -50,7 +50,7 @@ def save_model(
         An input column of per-row thresholds, answered first in ``p_below`` and ``p_above``.
     input_schema
         Whether the signature declares the input. By default it does, except for arrays and for
-        more than 32 columns that are all numeric, which are served faster without.
+        more than 16 columns that are all numeric, which are served faster without.
     input_example, code_paths, pip_requirements, extra_pip_requirements, metadata, mlflow_model
         As in MLflow's own flavours. Requirements are lists of strings.
     """

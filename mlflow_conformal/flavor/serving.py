@@ -59,7 +59,11 @@ class ServedPredictor:
         except ConformalError as error:
             raise RequestError.invalid_parameter_value(str(error)) from error
         columns = {name: self._cells(name, values) for name, values in reply.items()}
-        return pd.DataFrame(columns, copy=False)
+        frame = pd.DataFrame(columns, copy=False)
+        frame.columns = pd.Index(
+            list(columns), dtype=object
+        )  # Quicker to encode than pandas' text.
+        return frame
 
     def _cells(self, name: str, values: Array) -> Any:
         """A column with one cell a row, and gaps for infinities, which strict JSON lacks."""

@@ -13,7 +13,7 @@ from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.predictors.classifier import ConformalClassifier
 
 # MLflow checks each named column in each request, which past this width outweighs the model.
-_NARROW = 32
+_NARROW = 16
 # Only these types pass through MLflow's casts unharmed: long would read 1.7 as 1, and boolean
 # would read "false" as true. Other columns are left to our own checks.
 _INPUT_TYPES = {"float": DataType.double, "text": DataType.string}

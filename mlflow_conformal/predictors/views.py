@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.calibration import Level, Ranking, Rows
+from mlflow_conformal.core.calibration import Calibration, Level, Ranking, Rows
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.distribution import Distribution, clip
 from mlflow_conformal.core.integrals import Bounds
+from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.table import Table
+from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.predictors.ledger import Ledger
 from mlflow_conformal.scores.classification import ClassScore
 from mlflow_conformal.scores.regression import Location, RegressionScore, interval_score
@@ -158,10 +160,17 @@ class ClassView(View):
 
     def p_values(self, draws: Draws) -> Array:
         """The p-value of each class."""
-        tally = self.tables[draws.table].tally(
-            self._scores, [self.probabilities], draws.u, self.cells
-        )
-        return np.asarray(tally.p_value(draws.tau, two_sided=False))
+        table, cells = self.tables[draws.table], self.cells
+        if not isinstance(table, Calibration):
+            tally = table.tally(self._scores, [self.probabilities], draws.u, cells)
+            return np.asarray(tally.p_value(draws.tau, two_sided=False))
+        p = np.empty((len(self), self.output.shape[-1]))
+        given: list[Any] = [draws.tau, draws.u, *cells]
+        for run in pieces(len(p), PIECE_CELLS // p.shape[1]):
+            tau, u, *rows = (v[run] if np.shape(v)[:1] == (len(p),) else v for v in given)
+            tally = table.tally(self.score, [self.probabilities[run]], u, Rows(*rows))
+            p[run] = tally.p_value(tau, two_sided=False)
+        return p
 
     def own_scores(self, y: Array, u: Any = 1.0) -> Array:
         """The score of each row's own class."""

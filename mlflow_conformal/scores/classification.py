@@ -48,14 +48,16 @@ class _Ranked(ClassScore):
         raise NotImplementedError
 
     def of(self, p: Array, u: Any) -> Array:
-        if p.min(initial=0) < 0:
+        if p.min(initial=0) < -1e-9:
             raise ConformalError(
-                f"The score {self.kind_name!r} needs probabilities, but the model gives negative numbers."
+                f"The score {self.kind_name!r} needs probabilities, not negative numbers."
             )
         # Floats that are not negative sort as their bits do. With the column in the last few bits,
         # a plain sort gives the order, ties going to the earlier class, on any machine.
         last = 2 ** (p.shape[1] - 1).bit_length() - 1
-        order = ~np.abs(p).view(np.int64) & ~last | np.arange(p.shape[1])
+        order = np.abs(p, order="C").view(np.int64)
+        order |= last
+        np.subtract(np.arange(p.shape[1]) - 1, order, out=order)
         order.sort(axis=1)
         order &= last
         order += np.arange(0, p.size, p.shape[1])[:, None]
@@ -77,7 +79,9 @@ class APS(_Ranked, kind="aps"):
     randomised = True
 
     def descending(self, p: Array, ranks: Array, u: Any) -> Any:
-        return p.cumsum(axis=1) - (1 - u) * p
+        mass = p.cumsum(axis=1)
+        mass -= (1 - u) * p
+        return mass
 
 
 class RAPS(APS, kind="raps"):
