@@ -32,8 +32,11 @@ FEATURES = [
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="?", help="the file hour.csv; default: the UCI repository's")
 args = parser.parse_args()
-file = args.data or zipfile.ZipFile(io.BytesIO(urlopen(SOURCE).read())).open("hour.csv")
-table = pd.read_csv(file, parse_dates=["dteday"])
+source = args.data
+if source is None:
+    with urlopen(SOURCE) as download:
+        source = io.BytesIO(zipfile.ZipFile(io.BytesIO(download.read())).read("hour.csv"))
+table = pd.read_csv(source, parse_dates=["dteday"])
 old, new = table[table["yr"] == 0], table[table["yr"] == 1]
 
 train, rest = train_test_split(old, test_size=1 / 2, random_state=0)

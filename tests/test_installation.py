@@ -96,7 +96,8 @@ def test_the_dockerfiles_install_step(tmp_path, saved):
     step = re.search(r'RUN python -c "(.*_install_pyfunc_deps.*)"', dockerfile)[1]
     scripts = environment(tmp_path / "env", f"mlflow=={mlflow.__version__}")
     (tmp_path / "workdir").mkdir()
-    answer = f"import mlflow; print(mlflow.pyfunc.load_model('/opt/ml/model').predict({request['inputs']})['upper'][0])"
+    answer = "import mlflow; model = mlflow.pyfunc.load_model('/opt/ml/model')\n"
+    answer += f"print(model.predict({request['inputs']})['upper'][0])"
     printed = [
         run(
             scripts / "python",
