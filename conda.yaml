@@ -12,7 +12,7 @@ dependencies:
       - joblib>=1.3
       - lazy-loader>=0.4
       - matplotlib>=3.8
-      - mlflow>=3.1,<4
+      - mlflow>=3.0,<4
       - numba>=0.60
       - numpy>=1.26
       - packaging>=23

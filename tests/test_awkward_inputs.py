@@ -12,7 +12,9 @@ from sklearn.base import clone
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge, SGDRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from synthetic import (
     curved,
     forecasts,
@@ -249,7 +251,6 @@ def test_neighbours_work_on_raw_text_dates_and_gaps():
 
 def test_sparse_rows_and_lists_of_text():
     from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.pipeline import make_pipeline
 
     rng = np.random.default_rng(0)
     texts = [" ".join(rng.choice(["good", "bad", "fine", "poor", "so"], 8)) for _ in range(400)]
@@ -322,6 +323,15 @@ class TestReusedRows:
             )
             assert len(predictor.ledger) == 500
 
+    def test_copies_do_not_hide_them_and_streams_refuse_them_too(self):
+        X, y = gaussian(2000, 0)
+        with refused("also used for calibration"):
+            mc.gate(plain(), pd.concat([X, X]), np.tile(y, 2))
+        with refused("also used for calibration"):
+            mc.Stream(plain()).run(X, y)
+        with refused("also used for training"):
+            mc.Stream(plain().calibrate(*gaussian(99, 1), train=(X, y))).run(X, y)
+
     def test_evaluating_on_calibration_rows_warns(self):
         with pytest.warns(UserWarning, match="used for calibration"):
             mc.evaluate(plain(), *gaussian(2000, 0))
@@ -391,8 +401,13 @@ def test_identifiers_and_sizes_past_the_limits_are_refused():
         ({"nonconformity": "absolut"}, "Did you mean 'absolute'"),
         ({"difficulty": "sigma"}, r"use Column\(name\)"),
         ({"difficulty": "variance"}, "not a forest"),
-        ({"mondrian": mc.ByClass()}, "mondrian cannot be"),
+        ({"mondrian": mc.ByClass()}, "cannot serve as mondrian"),
         ({"mondrian": mc.Groups("hh")}, "lacks 1 column"),
+        ({"mondrian": mc.Bins(np.arange(9))}, "ndarray cannot serve"),
+        ({"mondrian": pd.Series([1])}, "Series cannot serve"),
+        ({"difficulty": mc.Groups("h")}, "cannot serve as difficulty"),
+        ({"weights": "variance"}, "cannot serve as weights"),
+        ({"weights": mc.Column("h")}, "is negative"),
         ({"bounds": (1, 0)}, "low < high"),
         ({"nonconformity": "relative"}, "not positive"),
         ({"difficulty": lambda X: 1 / 0}, "ZeroDivisionError"),
@@ -403,13 +418,27 @@ def test_bad_options_are_named(options, message):
         plain(**options)
 
 
-def test_a_model_that_is_fitted_again_is_noticed():
+@pytest.mark.parametrize(
+    ("model", "change"),
+    [
+        (LinearRegression(), lambda model, rows: model.fit(*rows)),
+        (SGDRegressor(), lambda model, rows: model.partial_fit(*rows)),
+        (make_pipeline(StandardScaler(), Ridge()), lambda model, rows: model[0].fit(rows[0])),
+        (
+            RandomForestRegressor(3, warm_start=True),
+            lambda model, rows: model.set_params(n_estimators=5).fit(*rows),
+        ),
+    ],
+    ids=["fit", "partial_fit", "transformer", "warm_start"],
+)
+def test_a_model_that_is_fitted_again_is_noticed(model, change, tmp_path):
     X, y = curved(200, 0)
-    model = LinearRegression().fit(X[:100], y[:100])
-    predictor = mc.ConformalRegressor(model).calibrate(X[100:], y[100:])
-    model.fit(X, y)
+    predictor = mc.ConformalRegressor(model.fit(X[:100], y[:100])).calibrate(X[100:], y[100:])
+    change(model, (X, y))
     with refused("fitted again after calibration"):
         predictor.predict_interval(X)
+    with refused("fitted again after calibration"):
+        mc.save_model(predictor, tmp_path / "m")
 
 
 def test_scikit_learn_conventions():

@@ -130,7 +130,7 @@ def test_a_registered_pipeline_is_calibrated_with_its_own_types(cli):
     from sklearn.preprocessing import OneHotEncoder
 
     X, y = houses(900, 0)
-    X = X[["area", "code"]].replace({"A1": "5"})
+    X = X[["area", "code"]].replace({"A1": "None", "12": " 12"})
     model = make_pipeline(
         make_column_transformer((OneHotEncoder(), ["code"]), remainder="passthrough"),
         RandomForestRegressor(20),
@@ -273,6 +273,7 @@ def test_the_life_of_a_model_and_its_exit_statuses(cli):
         (["--target", "y", "--task", "classification"], "identifier"),
         (["--target", "y", "--model", "models:/none/1"], "models:/none/1"),
         (["--target", "y", "--train", "t.csv"], "also used for training"),
+        (["--target", "y", "--test", "t.csv"], "were also used for"),
         (["--target", "y", "--groups", "y"], "identifier"),
         (["--target", "y", "--drop", "y"], "--drop"),
         (["--target", "region", "--task", "regression"], "holds numbers"),
@@ -307,6 +308,65 @@ def test_predict_streams_and_never_leaves_half_a_file(cli, monkeypatch):
     assert not list(Path().glob(".writing*"))
     cli("predict", "model", "t.csv", "-o", "t.csv", status=2)
     assert cli("predict", "model", write("t.csv", (X[:0], y[:0]))).stdout.count("\n") == 1
+
+
+def test_every_format_gives_one_answer_and_keeps_identifiers(cli):
+    X, y = houses(400, 0)
+    X = X[["area", "street"]].fillna("None").assign(limit=y)
+    flags = ["--target", "y", "--threshold-column", "limit", "--register", "m", "--no-plots"]
+    cli("calibrate", write("t.csv", (X, y)), *flags)
+    assert mc.load_model("models:/m/1").schema.names == ["area", "street"]
+    X.to_parquet("t.parquet")
+    X.to_json("t.jsonl", orient="records", lines=True, double_precision=15)
+    answers = [
+        pd.read_csv(io.StringIO(cli("predict", "models:/m/1", f"t.{end}").stdout))
+        for end in ("csv", "parquet", "jsonl")
+    ]
+    answers.append(mlflow.pyfunc.load_model("models:/m/1").predict(X))
+    assert all(one["upper"].to_numpy() == pytest.approx(answers[0]["upper"]) for one in answers)
+    ids = [9007199254740993, None, "a", [1]]
+    Path("ids.jsonl").write_text(
+        "".join(json.dumps(X.iloc[0].to_dict() | {"id": one}) + "\n" for one in ids)
+    )
+    cli(
+        "predict",
+        "models:/m/1",
+        "ids.jsonl",
+        "--keep",
+        "id",
+        "--keep",
+        "STREET",
+        "-o",
+        "out.parquet",
+    )
+    assert pd.read_parquet("out.parquet")["id"].fillna("").tolist() == [
+        "9007199254740993",
+        "",
+        "a",
+        "[1]",
+    ]
+
+
+def test_a_boosted_model_gets_its_categories(cli):
+    import lightgbm
+
+    X, y = houses(900, 0)
+    X = X[["area", "street"]].astype({"street": "category"})
+    model = lightgbm.LGBMRegressor(n_estimators=20, n_jobs=1, verbose=-1).fit(X[:300], y[:300])
+    mlflow.lightgbm.save_model(model, "boosted", pip_requirements=[])
+    cli(
+        "calibrate",
+        write("t.csv", (X[300:], y[300:])),
+        "--target",
+        "y",
+        "--model",
+        "boosted",
+        "--register",
+        "m",
+        "--no-plots",
+    )
+    answers = pd.read_csv(io.StringIO(cli("predict", "models:/m/1", "t.csv").stdout))
+    assert answers["prediction"].to_numpy() == pytest.approx(model.predict(X[300:]))
 
 
 def test_the_demo(cli, store):

@@ -131,6 +131,10 @@ def test_groups_stay_in_one_fold_and_text_categories_stay_out_of_the_model():
     )
     assert pd.Series(predictor.ledger.rows["judges"]).groupby(groups).nunique().max() == 1
     assert predictor.guarantee == "approximate"
+    by_name = predictor.fresh().fit(X.assign(shop=groups.astype(str)), y, "shop")
+    assert by_name.calibration_id == predictor.calibration_id
+    with pytest.raises(mc.ConformalError, match="both sides"), pytest.warns(UserWarning):
+        predictor.set_params(cv=KFold(shuffle=True)).fit(X, y, groups)
 
 
 @pytest.mark.parametrize(

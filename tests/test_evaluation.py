@@ -98,6 +98,11 @@ class TestReport:
             < tailored.metrics["size_stratified_coverage_90"]
         )
 
+    def test_a_list_of_labels_is_not_a_list_of_columns(self):
+        X, y = gaussian(100, 1)
+        report = mc.evaluate(plain(), X.assign(a=0, b=1), y, groups=["a", "b"] * 50)
+        assert report.groups["group"].tolist() == ["all", "a", "b"]
+
     def test_users_text_stays_text(self):
         X, y = gaussian(100, 1)
         report = mc.evaluate(plain(), X, y, groups=["<script>", "$\\bad{$\x1b[2J"] * 50)

@@ -116,6 +116,10 @@ def test_options_settle_ambiguity(read):
     assert read("a,b\n01/02/2024,1\n", date_format="%d/%m/%Y")["a"][0] == pd.Timestamp("2024-02-01")
 
 
+def test_leading_zeros_are_kept_where_they_tell_values_apart(read):
+    assert read("a,b\n01234,020\n1234,060\n").to_numpy().tolist() == [["01234", 20], ["1234", 60]]
+
+
 def test_a_models_text_stays_text(read):
     types = Schema.of(pd.DataFrame({"code": ["007", "NA", "WD "], "other": ["x", None, "y"]})).types
     table = read("code,other\n007,1.50\nNA,NA\nWD,true\n", types=types)

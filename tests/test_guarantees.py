@@ -137,13 +137,27 @@ def test_weights_restore_coverage_under_covariate_shift():
         learnt = mc.DensityRatio(X_new[["x", "h"]])
         for name, weights in [("none", None), ("known", mc.Column("w")), ("learnt", learnt)]:
             predictor = mc.ConformalRegressor(mc.Column("h"), weights=weights)
-            predictor.calibrate(X if name == "known" else X[["x", "h"]], y)
+            # Training rows from elsewhere must not be taken for the source of the shift.
+            predictor.calibrate(X if name == "known" else X[["x", "h"]], y, rows(300, 3, rng))
             rates[name].append(covered(predictor, X_new, y_new).mean())
     assert np.mean(rates["none"]) < 0.8
     assert_near(rates["known"], 0.9, 0.92)
     assert_near(rates["learnt"], 0.88, 0.93)
     assert predictor.guarantee == "approximate"
-    assert 100 < mc.evaluate(predictor, X_new, y_new).metrics["effective_sample_size"] < 450
+    assert 100 < mc.evaluate(predictor, X_new, y_new).metrics["effective_sample_size"] < 600
+    with pytest.warns(UserWarning, match="weights are dropped"):
+        renewed = predictor.recalibrated(*rows(3000, 1, rng))
+    assert covered(renewed, *rows(3000, 1, rng)).mean() == pytest.approx(0.9, abs=0.025)
+
+
+def test_a_weight_of_zero_leaves_a_row_out():
+    X, y = forecasts(600, 0)
+    east = (X["region"] == "east").to_numpy()
+    weighted = mc.ConformalRegressor(
+        mc.Column("h"), weights=lambda X: X["region"] == "east"
+    ).calibrate(X, y)
+    alone = mc.ConformalRegressor(mc.Column("h")).calibrate(X[east], y[east])
+    assert np.array_equal(weighted.predict_interval(X[east]), alone.predict_interval(X[east]))
 
 
 def test_ks_p_value_rarely_rejects_a_valid_model_and_rejects_a_shifted_one():

@@ -126,6 +126,7 @@ def test_mlflow_run_builds_its_conda_environment(store, tmp_path):
     assert mlflow.search_runs()["metrics.coverage_90"][0] > 0.8
 
 
+# MLflow 3.0 does not cap SQLAlchemy and Starlette, and fails with their newer releases.
 OLDEST = [
     line.split(",")[0].replace(">=", "~=") + ".0"
     for line in PROJECT["dependencies"]
@@ -135,7 +136,7 @@ OLDEST = [
 
 @pytest.mark.parametrize(
     ("python", "pins"),
-    [("3.11", OLDEST), ("3.12", []), ("3.13", [])],
+    [("3.11", [*OLDEST, "sqlalchemy<2.1", "starlette<1"]), ("3.12", []), ("3.13", [])],
     ids=["oldest", "3.12", "3.13"],
 )
 def test_the_suite_passes_on(tmp_path, wheel, python, pins):

@@ -240,6 +240,14 @@ class TestMonitoring:
         ]
         assert "coverage_over_time.png" in files(store, calm.run_id)
 
+    def test_an_id_that_returns_hides_no_rows_and_another_level_clears_no_alarm(self, store):
+        uri = register(plain())
+        assert [
+            mc.check(uri, *gaussian(300, n, noise=n), batch_id="daily").alarm for n in (1, 2)
+        ] == [False, True]
+        assert not mc.check(uri, *gaussian(5, 3), confidence=0.8).alarm
+        assert store.get_model_version("m", "1").tags["conformal.last_check"] == "alarm"
+
     def test_a_sorted_batch_is_no_drift(self, store):
         X, y = gaussian(1000, 1)
         order = np.argsort(-abs(y - X["h"]).to_numpy())

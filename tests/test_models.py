@@ -289,3 +289,27 @@ class TestMlflowModels:
         assert mlflow.pyfunc.load_model(tmp_path / "saved").predict(X[:4])[
             "prediction"
         ].tolist() == [0, 0, 2, 0]
+
+    @pytest.mark.parametrize("flavour", ["sklearn", "lightgbm", "xgboost"])
+    def test_columns_reach_the_model_in_its_own_order(self, tmp_path, flavour):
+        X, y = curved(300, 0)
+        X = pd.DataFrame(X, columns=list("abcd"))
+        model = {
+            "sklearn": lambda: LinearRegression().fit(X.to_numpy(), y),
+            "lightgbm": lambda: lightgbm.train(
+                {"verbose": -1, "num_threads": 1}, lightgbm.Dataset(X, y), 5
+            ),
+            "xgboost": lambda: xgboost.train({"nthread": 1}, xgboost.DMatrix(X, y), 5),
+        }[flavour]()
+        signature = mlflow.models.infer_signature(X) if flavour == "sklearn" else None
+        getattr(mlflow, flavour).save_model(
+            model, tmp_path / "m", signature=signature, pip_requirements=[]
+        )
+        shuffled, expected = (
+            X[list("dbca")].assign(id="x"),
+            mlflow.pyfunc.load_model(tmp_path / "m").predict(X),
+        )
+        for spec in [tmp_path / "m", model][: 1 if flavour == "sklearn" else 2]:
+            assert mc.ConformalRegressor(spec).calibrate(shuffled, y).predict(
+                shuffled
+            ) == pytest.approx(expected)

@@ -211,3 +211,28 @@ def test_mlflows_switches_stop_pickles_but_not_plain_data(pickled, tmp_path, mon
     with pytest.raises(mc.ConformalError, match=switch):
         mc.load_model(pickled)
     assert mc.load_model(tmp_path / "plain").calibration_id == plain().calibration_id
+
+
+def test_text_in_any_dtype_and_a_lone_gap(served):
+    X, y = houses(300, 1)
+    X.loc[::7, "code"] = np.nan
+    predictor = mc.ConformalRegressor(house_model(X[:100], y[:100])).calibrate(X[100:], y[100:])
+    model, gap = served(predictor), int(np.flatnonzero(X["street"].isna() & X["code"].notna())[0])
+    arrow = X.assign(**X[["street", "code"]].convert_dtypes(dtype_backend="pyarrow"))
+    for form in (arrow, X.astype({"street": "category"})):
+        assert np.array_equal(model.predict(form)["prediction"], predictor.predict(X))
+    assert (
+        model.predict(X[gap : gap + 1].assign(street=np.nan))["prediction"][0]
+        == predictor.predict(X)[gap]
+    )
+
+
+def test_a_missing_category_is_not_taken_for_the_word_na(served):
+    rows = pd.DataFrame({"h": 0.5, "g": ["NA", "EU"] * 30})
+    predictor = mc.ConformalRegressor(mc.Column("h"), mondrian=mc.Groups("g")).calibrate(
+        rows, range(60)
+    )
+    assert served(predictor).predict(rows[:2].assign(g=["NA", None]))["status"].tolist() == [
+        "ok",
+        "unseen_category",
+    ]

@@ -14,13 +14,16 @@ from mlflow_conformal.cli.server import serving
 
 pytestmark = pytest.mark.xdist_group("serving")
 X, Y = houses(600, 1)
-X["country"] = np.where(np.arange(600) < 3, "FR", np.where(np.arange(600) % 2, "NA", "SE"))
+X["country"] = np.where(np.arange(600) < 3, "FR", np.where(np.arange(600) % 2, "NO", "SE"))
+X["code"] = X["code"].replace("A1", "NA")
 
 
 @pytest.fixture(scope="module")
 def predictor():
     options = {"difficulty": "variance", "mondrian": mc.Groups("country")}
-    return mc.ConformalRegressor(house_model(*houses(300, 0)), **options).calibrate(X, Y)
+    return mc.ConformalRegressor(
+        house_model(houses(300, 0)[0].replace("A1", "NA"), houses(300, 0)[1]), **options
+    ).calibrate(X, Y)
 
 
 @pytest.fixture(scope="module")

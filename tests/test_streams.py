@@ -85,6 +85,8 @@ def test_the_adaptive_level_follows_its_rule_and_survives_saving(tmp_path):
     mc.save_model(first.predictor, tmp_path / "m")
     loaded = mc.load_model(tmp_path / "m")
     assert loaded.guarantee == "long-run"
+    widths = [np.ptp(loaded.predict_interval(X[:1], c)) for c in (0.5, 0.89, 0.9, 0.91, 0.95)]
+    assert widths == sorted(widths)
     assert loaded.predict_interval(X[1000:1001]) == pytest.approx(whole.intervals[1000:1001])
     assert np.array_equal(
         mc.Stream(loaded, adapt=0.02).run(X[1000:], y[1000:]).intervals, whole.intervals[1000:]

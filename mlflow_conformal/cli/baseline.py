@@ -18,13 +18,13 @@ _LEAVES_A_TREE = 20_000
 
 
 def usable_columns(X: pd.DataFrame) -> list[str]:
-    """All columns but text that is different in nearly every row."""
+    """All columns but nested ones, and text that is different in nearly every row."""
     usable = [
         name
         for name, column in X.items()
         if types.is_numeric_dtype(column)
         or types.is_datetime64_any_dtype(column)
-        or column.astype(str).nunique() <= max(0.9 * len(X), 20)
+        or (column.map(types.is_scalar).all() and column.nunique() <= max(0.9 * len(X), 20))
     ]
     if not usable:
         raise ConformalError("No column can serve as a feature. Train a model and pass --model.")
@@ -45,7 +45,7 @@ def baseline(X: pd.DataFrame, y: pd.Series, task: str, seed: int) -> Any:
     texts = [name for name in X if name not in {*dates, *numbers}]
     if not dates and not texts:
         return forest
-    # A lambda is pickled by value, so the saved model does not name this module.
+    # Lambdas are pickled by value, so the saved model does not name this module.
     calendar = FunctionTransformer(
         lambda frame: np.column_stack(
             [
@@ -60,8 +60,9 @@ def baseline(X: pd.DataFrame, y: pd.Series, task: str, seed: int) -> Any:
             ]
         )
     )
-    codes = OrdinalEncoder(
-        handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2
+    spelt = FunctionTransformer(lambda frame: frame.to_numpy(object, na_value="").astype(str))
+    codes = make_pipeline(
+        spelt, OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1)
     )
     steps = [
         ("numbers", "passthrough", numbers),

@@ -15,8 +15,11 @@ from mlflow_conformal.cli.tables import pop_file_options, read_labelled
 from mlflow_conformal.cli.workbench import Workbench
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.fingerprints import fingerprints
+from mlflow_conformal.core.sources import labelled
 from mlflow_conformal.evaluation.description import describe
 from mlflow_conformal.evaluation.display import as_text
+from mlflow_conformal.evaluation.gate import refuse_seen_rows
 from mlflow_conformal.evaluation.outcomes import as_levels, suffix
 from mlflow_conformal.evaluation.report import Report, evaluate
 from mlflow_conformal.flavor.connection import require_server
@@ -78,12 +81,17 @@ def calibrate(
     method = Method(**{field.name: options.pop(field.name) for field in fields(Method)})
     _connect(experiment, register)
     bench = Workbench(
-        console, file_options=pop_file_options(options), named=method.columns(), **options
+        console,
+        file_options=pop_file_options(options),
+        named=method.columns(),
+        threshold_column=threshold_column,
+        **options,
     )
     predictor = bench.calibrate(method, levels[0], shift)
     X, y, groups = bench.test_rows()
     with console.step("Evaluating and logging"):
         report = evaluate(predictor, X, y, levels, groups)
+        refuse_seen_rows(predictor, report.outcomes.columns["fingerprint"])
         flags = {"data": bench.data.name, "target": bench.target, "seed": bench.seed}
         facts = _log(
             report, register, bench.target, flags, threshold_column=threshold_column, plots=plots
@@ -143,6 +151,10 @@ def compare(
                 console.note(f"Variant {name}")
                 predictors[name] = bench.calibrate(spec, confidence)
         X, y, groups = bench.test_rows()
+    for name, predictor in predictors.items():
+        refuse_seen_rows(
+            predictor, fingerprints(*predictor.read(labelled(X, y).local())), f"{name}'s "
+        )
     with console.step(f"Comparing {len(predictors)} predictors"):
         result = comparison.compare(predictors, X, y, confidence, groups)
     facts, steps = {}, []

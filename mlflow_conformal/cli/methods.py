@@ -39,7 +39,7 @@ class Method:
     quantile_models: tuple[str, str] | None = None
     cv: str | None = None
     weights: str | None = None
-    auto: bool | str = False
+    auto: bool = False
 
     @classmethod
     def parse(cls, spec: Any) -> Self:
@@ -57,7 +57,14 @@ class Method:
         for key, value in (spec or {}).items():
             if (name := str(key).replace("-", "_")) not in known:
                 raise ConformalError(f"A variant has no option {key!r}. {suggestion(key, known)}")
-            options[name] = value if isinstance(value, list | bool | None) else str(value)
+            if name == "quantile_models" and not (isinstance(value, list) and len(value) == 2):
+                raise ConformalError(
+                    "quantile_models takes a list of two models, in a variants file."
+                )
+            if name == "auto":
+                options[name] = str(value).lower() in ("true", "yes", "1")
+            elif value is not None:
+                options[name] = tuple(map(str, value)) if name == "quantile_models" else str(value)
         return cls(**options)
 
     def columns(self) -> list[str]:
@@ -68,6 +75,10 @@ class Method:
 
     def arguments(self, task: str, has_votes: bool) -> dict[str, Any]:
         """The predictor's constructor arguments, for the flags that were given."""
+        if self.quantile_models and self.nonconformity not in (None, "cqr"):
+            raise ConformalError(
+                f"--quantile-models means CQR, so it excludes {self.nonconformity!r}."
+            )
         difficulty: Any = self._difficulty()
         of: Any = "difficulty"
         if task == "classification" and difficulty is not None:

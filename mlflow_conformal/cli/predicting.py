@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_conformal.cli.console import Console
-from mlflow_conformal.cli.tables import features, kinds, pop_file_options, reader_for
+from mlflow_conformal.cli.tables import as_spelt, features, kinds, pop_file_options, reader_for
 from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.core.limits import PIECE_CELLS
@@ -42,7 +42,7 @@ def predict(
     data: Path,
     quantile: tuple[float, ...],
     threshold: tuple[float, ...],
-    keep: tuple[str, ...],
+    keep: Sequence[str],
     output: Path | None,
     **options: Any,
 ) -> None:
@@ -52,6 +52,7 @@ def predict(
     served, file_options = load(uri).served, pop_file_options(options)
     question = served.question(options | {"quantiles": quantile, "thresholds": threshold})
     predictor, headings = served.predictor, _headings(served, question)
+    keep = as_spelt(keep, predictor)
     extra = kinds(keep, "verbatim") | kinds(filter(None, [served.threshold_column]), "float")
     reader = replace(reader_for([predictor], extra, **file_options), copied=keep)
     statuses: Counter[str] = Counter()
@@ -76,7 +77,7 @@ def predict(
         writing.write_to(console.out.buffer, tables())
     else:
         writing.write(output, tables())
-        console.note(f"Wrote {count(statuses.total())} to {output}.")
+        console.note(f"Wrote {count(statuses.total())} to {output.resolve()}.")
     if unbounded := statuses["unbounded"] + statuses["unseen_category"]:
         needed = describe(predictor, float(question.confidence)).rows_needed
         console.note(

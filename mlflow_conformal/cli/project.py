@@ -33,7 +33,7 @@ def run(command: str, data: str, *rest: str) -> None:
     """Run a command of the project."""
     with tempfile.TemporaryDirectory() as folder:
         words = arguments([data, *rest])
-        if command in ("calibrate", "compare") and not arguments([data]):
+        if command in ("calibrate", "compare") and not arguments([data]) and "--target=" in rest:
             from sklearn.datasets import load_diabetes
 
             sample = Path(folder, "diabetes.csv")

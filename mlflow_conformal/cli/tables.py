@@ -8,6 +8,7 @@ import pandas as pd
 
 from mlflow_conformal.core.columns import ColumnType
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.files.layout import loosely
 from mlflow_conformal.files.reading import Reader
 from mlflow_conformal.flavor.loading import Loaded
 from mlflow_conformal.predictors.base import ConformalPredictor
@@ -25,14 +26,18 @@ def kinds(names: Iterable[str], kind: str) -> dict[str, ColumnType]:
     return {name: ColumnType(name, kind, "") for name in names}
 
 
-def target_type(predictor: ConformalPredictor[Any], target: str) -> dict[str, ColumnType]:
-    """Labels are text if the model's classes are."""
-    classes = getattr(predictor, "classes_", None)
-    if classes is None:
-        return kinds([target], "float")
-    if isinstance(classes.tolist()[0], str):
+def label_type(target: str, classes: Any) -> dict[str, ColumnType]:
+    """Labels are numbers if there are no classes, and text if the classes are."""
+    if classes is not None and isinstance(classes.tolist()[0], str):
         return {target: ColumnType(target, "text", "", fragile=classes.tolist())}
-    return kinds([target], "label")
+    return kinds([target], "float" if classes is None else "label")
+
+
+def as_spelt(names: Iterable[str], predictor: ConformalPredictor[Any]) -> list[str]:
+    """Column names from flags, in the model's spelling where it has one."""
+    known = [str(name) for name in predictor.schema.names]
+    spellings = {loosely(name): name for name in known}
+    return [name if name in known else spellings.get(loosely(name), name) for name in names]
 
 
 def reader_for(
@@ -59,8 +64,9 @@ def read_labelled(
     target = options.pop("target") or (loaded.metadata.metadata or {}).get("target")
     if target is None:
         raise ConformalError("Name the label column with --target.")
-    groups, predictor = options.get("groups", ()), loaded.predictor
-    extra = kinds(groups, "label") | target_type(predictor, target)
+    predictor = loaded.predictor
+    groups = as_spelt(options.get("groups", ()), predictor)
+    extra = kinds(groups, "label") | label_type(target, getattr(predictor, "classes_", None))
     table = reader_for([*others, predictor], extra, **pop_file_options(options)).read(data)
     if "groups" in options:
         options["groups"] = {name: table[name] for name in groups}

@@ -1,6 +1,6 @@
 """A table cut into training, calibration and test rows, with the model to calibrate."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,17 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from mlflow_conformal.cli import given
 from mlflow_conformal.cli.baseline import baseline, usable_columns
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.methods import Method, column_or
 from mlflow_conformal.cli.tables import kinds
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_finite, generator, refuse_rows
-from mlflow_conformal.core.columns import ColumnType
+from mlflow_conformal.core.columns import GAP_WORDS, ColumnType
 from mlflow_conformal.core.errors import ConformalError, blaming, count, listing
 from mlflow_conformal.core.table import Schema
-from mlflow_conformal.files.reading import Reader
+from mlflow_conformal.files.reading import TYPED_FORMATS, Reader, format_of
 from mlflow_conformal.models.base import Model
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.predictors.auto import auto_calibrate
@@ -29,8 +30,6 @@ from mlflow_conformal.signals.weights import DensityRatio
 
 _MOST_CLASSES = 20
 _FEWEST_ROWS = 8
-_SIGNATURE_KINDS = {"string": "text", "datetime": "datetime", "boolean": "boolean"}
-_SIGNATURE_KINDS |= dict.fromkeys(["double", "float", "long", "integer"], "float")
 
 
 @dataclass
@@ -51,46 +50,29 @@ class Workbench:
     groups: tuple[str, ...]
     seed: int
     file_options: dict[str, Any]
-    named: list[str] = field(default_factory=list)
+    named: list[str]
+    threshold_column: str | None = None
 
     def __post_init__(self) -> None:
         if clash := set(self.drop) & {self.target, *self.groups, *self.named}:
             raise ConformalError(f"--drop names {listing(clash)}, which another flag needs.")
         self.given: Model | None = None if self.model is None else as_model(column_or(self.model))
         with self.console.step(f"Reading {self.data}"):
-            self.table = (
-                self._reader(self._declared()).read(self.data).drop(columns=list(self.drop))
-            )
+            self.table = self._reader().read(self.data).drop(columns=list(self.drop))
         self.task = self.task or self._infer_task()
         self._check_targets(self.table)
         self.parts = self._split()
 
-    def _declared(self) -> dict[str, ColumnType]:
-        """The types that the model's signature and the flags give."""
-        folder = getattr(self.given, "folder", None)
-        inputs = folder.inputs() if folder else None
-        specs = inputs.inputs if inputs and inputs.has_input_names() else []
-        declared = {
-            spec.name: ColumnType(spec.name, _SIGNATURE_KINDS[spec.type.name], "")
-            for spec in specs
-            if getattr(spec.type, "name", "") in _SIGNATURE_KINDS
+    def _reader(self) -> Reader:
+        known = kinds([self.target], "float" if self.task == "regression" else "label")
+        known |= given.column_types(self.given, self.target) | kinds(self.drop, "verbatim")
+        known |= {
+            name: ColumnType(name, "text", "", fragile=list(GAP_WORDS - {""})) for name in self.text
         }
-        target = kinds([self.target], "float" if self.task == "regression" else "label")
-        return declared | kinds(self.text, "text") | kinds(self.drop, "verbatim") | target
-
-    def _reader(self, known: dict[str, ColumnType]) -> Reader:
-        own = getattr(getattr(self.given, "estimator", None), "feature_names_in_", ())
-        required = [
-            self.target,
-            *self.named,
-            *self.groups,
-            *self.text,
-            *getattr(self.given, "names", ()),
-        ]
-        required += self.drop
-        return Reader(
-            required, known, also=list(own), infer_dates=self.given is None, **self.file_options
-        )
+        own = getattr(self.given, "names", ())
+        required = [self.target, *self.named, *self.groups, *self.text, *self.drop, *own]
+        also, infer_dates = given.column_names(self.given), self.given is None
+        return Reader(required, known, also=also, infer_dates=infer_dates, **self.file_options)
 
     def read_other(self, path: Path, labelled: bool = True) -> pd.DataFrame:
         """Another file, with the columns and types of the first."""
@@ -161,7 +143,10 @@ class Workbench:
         """The features and labels of some parts."""
         table = pd.concat([self.parts[name] for name in names if name in self.parts])
         table = table.sort_index() if self.train is None else table
-        return table.drop(columns=self.target), table[self.target]
+        X = table.drop(columns=self.target)
+        if given.wants_categories(self.given):
+            X = X.astype({name: "category" for name in X if not types.is_numeric_dtype(X[name])})
+        return X, table[self.target]
 
     def test_rows(self) -> tuple[pd.DataFrame, pd.Series, dict[str, pd.Series]]:
         """The features, labels and requested groups of the test rows."""
@@ -182,7 +167,13 @@ class Workbench:
 
     @cached_property
     def _features(self) -> list[str]:
-        return usable_columns(self.table.drop(columns=self.target))
+        X = self.table.drop(columns=[self.target, self.threshold_column], errors="ignore")
+        usable = usable_columns(X)
+        if left := [name for name in X if name not in usable]:
+            self.console.note(
+                f"Leaving out what is nested, or differs in every row: {listing(left)}."
+            )
+        return usable
 
     @cached_property
     def _trained(self) -> Any:
@@ -193,6 +184,14 @@ class Workbench:
 
     def calibrate(self, method: Method, confidence: float, shift: Path | None = None) -> Any:
         """A predictor by one method."""
+        predictor = self._calibrated(method, confidence, shift)
+        if format_of(self.data)[0] not in TYPED_FORMATS:  # Its NA was a gap, so a request's is too.
+            for column in predictor.schema.columns:
+                if column.kind == "text" and column.gap and GAP_WORDS.isdisjoint(column.fragile):
+                    column.gap = "words"
+        return predictor
+
+    def _calibrated(self, method: Method, confidence: float, shift: Path | None) -> Any:
         options = method.arguments(str(self.task), self.has_votes)
         options["random_state"] = self.seed
         if shift is not None:

@@ -41,6 +41,9 @@ class ColumnType(Part, kind="column_type"):
         Text seen at calibration that a file reader would change, such as ``007`` or ``NA``.
     gap
         How calibration rows marked a missing value: ``none``, ``nan``, or empty if none did.
+        ``words`` says that a file's ``NA`` and the like were read as gaps, as they then always are.
+    coded
+        Whether some of the text could be taken for a number or a truth value.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class ColumnType(Part, kind="column_type"):
         ordered: bool = False,
         fragile: list[str] | None = None,
         gap: str = "",
+        coded: bool = False,
     ) -> None:
         self.name = name
         self.kind = kind
@@ -60,6 +64,7 @@ class ColumnType(Part, kind="column_type"):
         self.ordered = ordered
         self.fragile = fragile
         self.gap = gap
+        self.coded = coded
 
     @classmethod
     def of(cls, name: Any, column: pd.Series) -> Self:
@@ -72,8 +77,12 @@ class ColumnType(Part, kind="column_type"):
         if kind == "category":
             levels = column.cat.categories.tolist()
             return cls(name, kind, dtype, levels, bool(column.cat.ordered), _fragile(levels), gap)
-        fragile = _fragile(column.dropna().unique()) if kind == "text" else None
-        return cls(name, kind, dtype, fragile=fragile, gap=gap)
+        if kind != "text":
+            return cls(name, kind, dtype, gap=gap)
+        texts = column.dropna().unique()
+        return cls(
+            name, kind, dtype, fragile=_fragile(texts), gap=gap, coded=any(map(_as_parsed, texts))
+        )
 
     @property
     def numeric(self) -> bool:
@@ -85,11 +94,15 @@ class ColumnType(Part, kind="column_type"):
         """The column, as a message names it."""
         return f"Column {self.name!r}"
 
+    def accepts(self, dtype: str) -> bool:
+        """Whether a column of this dtype needs no conversion."""
+        return dtype == self.dtype and dtype not in ("object", "category") and self.gap != "words"
+
     def conform(self, column: pd.Series) -> pd.Series:
         """The same values in the calibration dtype. No value changes its meaning."""
         if self.kind == "category":
             return self._categorical(column)
-        if self.kind == "other" or (self.dtype != "object" and str(column.dtype) == self.dtype):
+        if self.kind == "other" or self.accepts(str(column.dtype)):
             return column
         if self.numeric:
             return self._numbers(column)
@@ -132,13 +145,15 @@ class ColumnType(Part, kind="column_type"):
             parsed = ~pd.isna(values) & np.array([not isinstance(v, str) for v in values], bool)
             found = Categories.of(values[parsed])
             values[parsed] = Categories(found.codes, self._respell(found.names)).labels()
+        if self.gap == "words":
+            values[[value in GAP_WORDS for value in values]] = None
         return values
 
     def _respell(self, names: Iterable[str]) -> list[str]:
         """Undo a reader that took text for numbers."""
         origins: dict[str, list[str]] = {}
         for text in self.fragile or ():
-            origins.setdefault(_as_parsed(text), []).append(text)
+            origins.setdefault(_as_parsed(text) or text, []).append(text)
         spellings = [origins.get(name, [name]) for name in names]
         for candidates in spellings:
             if len(candidates) > 1:
@@ -216,19 +231,19 @@ def tidied(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
-def _as_parsed(text: str) -> str:
-    """How ``text`` is spelt once a CSV reader has taken it for a number or a truth value."""
+def _as_parsed(text: str) -> str | None:
+    """How ``text`` is spelt if a CSV reader can take it for a number or a truth value."""
     if text.lower() in ("true", "false"):
         return text.capitalize()
     try:
-        return spell(float(text)) if text not in GAP_WORDS else text
+        return spell(float(text)) if text not in GAP_WORDS else None
     except ValueError:
-        return text
+        return None
 
 
 def _fragile(values: Iterable[Any]) -> list[str]:
     texts = {value for value in values if isinstance(value, str)}
-    changed = {text for text in texts if _as_parsed(text) != text}
+    changed = {text for text in texts if _as_parsed(text) not in (None, text)}
     rivals = texts & {_as_parsed(text) for text in changed}
     padded = {text for text in texts if text != tidied(text) and len(text) < 40}
     rivals |= texts & set(map(tidied, padded))

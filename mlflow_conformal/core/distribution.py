@@ -94,7 +94,7 @@ class Distribution:
 
     def values(self, i: int) -> Array:
         """The points ``C(1) ≤ … ≤ C(q)`` at which row ``i``'s distribution steps up."""
-        if not -len(self) <= i < len(self):
+        if not isinstance(i, int | np.integer) or not -len(self) <= i < len(self):
             raise ConformalError(f"There is no row {i} among {count(len(self))}.")
         code = int(np.broadcast_to(self.rows.codes, len(self))[i])
         return clip(self.table.points(self.center, self.unit, i % len(self), code), self.bounds)

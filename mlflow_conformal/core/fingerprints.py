@@ -70,6 +70,11 @@ def _words(values: Array) -> Array:
     return hashed[found.codes].reshape(values.shape)
 
 
+def nearly_distinct(prints: Array) -> bool:
+    """Whether these rows show that their table has almost no duplicates."""
+    return len(prints) >= 50 and len(pd.unique(prints)) >= 0.99 * len(prints)
+
+
 def reused(old: Array, new: Array) -> Array:
     """Mark the new rows that are among the old, unless chance explains them.
 
@@ -79,6 +84,8 @@ def reused(old: Array, new: Array) -> Array:
     shared = np.asarray(pd.Index(new).isin(old))
     if not shared.any():
         return shared
+    if nearly_distinct(old):  # Then repeats among the new rows are copies, and hide nothing.
+        new = pd.unique(new)
     codes, distinct = pd.factorize(np.concatenate([old, new]))
     in_old = np.bincount(codes[: len(old)], minlength=len(distinct))
     in_new = np.bincount(codes[len(old) :], minlength=len(distinct))

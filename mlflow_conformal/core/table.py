@@ -209,7 +209,7 @@ class Table:
         for name, dtype in zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True):
             kind = self.schema.types[name]
             text = spelt.get(dtype) or spelt.setdefault(dtype, str(dtype))
-            if text != kind.dtype or text in ("object", "category"):
+            if not kind.accepts(text):
                 changed[name] = kind.conform(frame[name])
         if not changed:
             return frame

@@ -10,8 +10,8 @@ import pandas as pd
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import count
 from mlflow_conformal.evaluation.display import Displayed, printable
-from mlflow_conformal.evaluation.outcomes import as_predictor, suffix
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.evaluation.outcomes import suffix
+from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
 from mlflow_conformal.signals.difficulty import KNNDifficulty
 from mlflow_conformal.signals.quantiles import LeafQuantiles
 from mlflow_conformal.signals.residuals import ResidualQuantiles

@@ -13,7 +13,8 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def _cell(value: object) -> str:
+def figure(value: object) -> str:
+    """A number to about four digits, or other text made printable."""
     if not isinstance(value, float):
         return printable(value)
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
@@ -38,10 +39,10 @@ def as_text(block: str | pd.DataFrame) -> str:
     """A line, or a table with a blank line above it."""
     if isinstance(block, str):
         return printable(block)
-    return "\n" + str(block.map(_cell).to_string(index=False, max_rows=_MOST_ROWS))
+    return "\n" + str(block.map(figure).to_string(index=False, max_rows=_MOST_ROWS))
 
 
 def _as_html(block: str | pd.DataFrame) -> str:
     if isinstance(block, str):
         return f"<p>{escape(block)}</p>"
-    return str(block.map(_cell).to_html(index=False, max_rows=_MOST_ROWS, border=0))
+    return str(block.map(figure).to_html(index=False, max_rows=_MOST_ROWS, border=0))

@@ -8,16 +8,17 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import as_amount, as_level
 from mlflow_conformal.core.errors import ConformalError, count
-from mlflow_conformal.core.fingerprints import refuse_reuse
+from mlflow_conformal.core.fingerprints import nearly_distinct, refuse_reuse
 from mlflow_conformal.core.sources import labelled
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.metrics import ALL, everyone, mix_of
-from mlflow_conformal.evaluation.outcomes import Outcomes, as_predictor, observe, suffix
+from mlflow_conformal.evaluation.outcomes import Outcomes, observe, suffix
 from mlflow_conformal.evaluation.report import Report, examples_of
 from mlflow_conformal.evaluation.validity import SIGNIFICANCE, CoverageLaw, lower_bound
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
 
 Outcome: TypeAlias = Literal["pass", "fail", "inconclusive"]
 
@@ -72,9 +73,9 @@ def _floor(level: Fraction, tolerance: float | None) -> float:
     return float(level) - allowed
 
 
-def refuse_seen_rows(outcomes: Outcomes, whose: str = "") -> None:
+def refuse_seen_rows(predictor: ConformalPredictor[Any], prints: Array, whose: str = "") -> None:
     """Raise if the rows were used to calibrate or train the predictor."""
-    ledger, prints = outcomes.predictor.ledger, outcomes.columns["fingerprint"]
+    ledger = predictor.ledger
     remedy = "Evidence must come from rows that the model has never seen."
     refuse_reuse(ledger.rows["fingerprint"], prints, "test", f"{whose}calibration", remedy)
     refuse_reuse(ledger.spent, prints, "test", f"{whose}training", remedy)
@@ -115,12 +116,19 @@ def gate(
     if len({one.task for one in rivals}) > 1:
         raise ConformalError("A classifier and a regressor cannot be compared.")
     rows = labelled(X, y)
-    outcomes, *others = observe(rivals, rows, [level], groups)
-    refuse_seen_rows(outcomes)
+    outcomes, *others = observe(rivals, rows, [level], groups, thrifty=True)
+    prints = outcomes.columns["fingerprint"]
+    refuse_seen_rows(predictor, prints)
     decision = _judge_coverage(Report(outcomes, examples_of(rows)), level, floor)
     faults, notes = _unbounded_faults(outcomes, level, max_unbounded), list[str]()
+    if nearly_distinct(predictor.ledger.rows["fingerprint"]) and 2 * (
+        n := len(pd.unique(prints))
+    ) <= len(prints):
+        notes.append(
+            f"Only {n:,} of the rows are distinct. Copies of a row are no further evidence."
+        )
     for other in others:
-        refuse_seen_rows(other, "the champion's ")
+        refuse_seen_rows(other.predictor, other.columns["fingerprint"], "the champion's ")
         beaten, sentence = _judge_efficiency(outcomes, other, level, margin)
         (faults if beaten else notes).append(sentence)
     if faults:

@@ -57,6 +57,7 @@ def _named(groups: Any, rows: LocalRows | SparkRows) -> dict[Any, Any]:
         columns = list(
             getattr(rows.data if isinstance(rows, LocalRows) else rows.frame, "columns", ())
         )
-        if len(groups) < min(len(rows), 20) or all(name in columns for name in groups):
+        distinct = len(set(groups)) == len(groups)
+        if distinct and (len(groups) < len(rows) or set(groups) <= set(columns)):
             return {name: name for name in groups}
     return {getattr(groups, "name", None) or "group": groups}

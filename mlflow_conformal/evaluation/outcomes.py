@@ -1,6 +1,6 @@
 """How a predictor did on each labelled row. Reports, the gate and the monitor start here."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -38,16 +38,6 @@ def as_levels(confidence: Any) -> list[Fraction]:
 def suffix(level: Fraction) -> str:
     """A level in percent, as metric keys end: ``90`` or ``97.5``."""
     return f"{float(level * 100):.10g}"
-
-
-def as_predictor(predictor: Any) -> ConformalPredictor[Any]:
-    """Refuse anything but a conformal predictor."""
-    if not isinstance(predictor, ConformalPredictor):
-        hint = " Load it with load_model." if isinstance(predictor, str) else ""
-        raise ConformalError(
-            f"Expected a conformal predictor, not {type(predictor).__name__}.{hint}"
-        )
-    return predictor
 
 
 @dataclass(frozen=True)
@@ -98,13 +88,17 @@ def observe(
     groups: Any = None,
     smoothing: bool = False,
     random_state: Seed = 0,
+    thrifty: bool = False,
 ) -> list[Outcomes]:
-    """Judge predictors on the same rows. A model that several of them wrap runs once."""
+    """Judge predictors on the same rows. A model that several of them wrap runs once.
+
+    ``thrifty`` skips CRPS and calibrated means where they cost test × training rows.
+    """
     if len(rows) == 0:
         raise ConformalError("There are no rows to evaluate.")
     grouping = Grouping(groups, rows)
     seed = int(generator(random_state, "evaluation").integers(2**31))
-    judge = partial(_judge, levels=levels, smoothing=smoothing, seed=seed)
+    judge = partial(_judge, levels=levels, smoothing=smoothing, seed=seed, thrifty=thrifty)
 
     def work(data: Any, labels: Array) -> Columns:
         read = [predictor.read(LocalRows(data, labels)) for predictor in predictors]
@@ -158,18 +152,20 @@ def _judge(
     levels: Sequence[Fraction],
     smoothing: bool,
     seed: int,
+    thrifty: bool,
 ) -> Columns:
     prints = fingerprints(table, y)
     rng = generator_for(prints, seed, "evaluation")
     views = (
         predictor.views(table) if batch is None else [(slice(None), predictor.view(table, batch))]
     )
-    judge: Callable[..., Columns] = _regression if predictor.task == "regression" else _classes
-    parts = []
+    parts, one_table = [], "judges" not in predictor.ledger.rows
     for run, view in views:
-        parts.append(judge(view, y[run], levels, smoothing, rng))
-        if "judges" not in predictor.ledger.rows:
-            parts[-1]["score"] = view.own_scores(y[run])
+        if isinstance(view, ClassView):
+            part = _classes(view, y[run], levels, smoothing, rng)
+        else:
+            part = _regression(view, y[run], levels, one_table or not thrifty, rng)
+        parts.append(part | ({"score": view.own_scores(y[run])} if one_table else {}))
     return stack(parts) | {"fingerprint": prints, "y": y}
 
 
@@ -178,17 +174,21 @@ def _at_level(level: Fraction, rows: int, **columns: Any) -> Columns:
 
 
 def _regression(
-    view: RegressionView, y: Array, levels: Sequence[Fraction], _: bool, rng: np.random.Generator
+    view: RegressionView,
+    y: Array,
+    levels: Sequence[Fraction],
+    integrals: bool,
+    rng: np.random.Generator,
 ) -> Columns:
     distribution = view.distribution()
     columns = {
         "code": np.broadcast_to(view.rows.codes, len(y)),
         "p": view.p_values(y, None),
         "uniform": distribution.cdf(y, rng.random(len(y))),
-        "crps": distribution.crps(y),
         "mse": (y - view.output) ** 2,
-        "mse_calibrated": (y - distribution.mean()) ** 2,
     }
+    if integrals:
+        columns |= {"crps": distribution.crps(y), "mse_calibrated": (y - distribution.mean()) ** 2}
     for level in levels:
         intervals, unbounded = view.interval(level)[0], view.unbounded(level)
         lower, upper = intervals.T

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from mlflow_conformal.core.errors import ConformalError, suggestion
 from mlflow_conformal.core.table import take
-from mlflow_conformal.evaluation.display import printable
+from mlflow_conformal.evaluation.display import figure, printable
 from mlflow_conformal.evaluation.metrics import ALL, everyone, mix_of
 from mlflow_conformal.evaluation.outcomes import suffix
 from mlflow_conformal.evaluation.validity import CoverageLaw, lower_bound, upper_bound
@@ -145,9 +145,9 @@ def distributions(report: "Report", ax: Axes | None) -> Axes:
     curves = np.array([distribution.quantile(level) for level in levels])
     for prediction, curve in zip(predictions[rows], curves.T, strict=True):
         if np.isfinite(curve).any():
-            ax.step(curve, levels, where="post", label=f"Prediction {prediction:.6g}")
+            ax.step(curve, levels, where="post", label=figure(prediction))
     if ax.lines:
-        ax.legend(frameon=False)
+        ax.legend(title="Prediction", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
 

@@ -12,9 +12,9 @@ from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.sources import labelled
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.gate import claims
-from mlflow_conformal.evaluation.outcomes import as_predictor, observe, suffix
+from mlflow_conformal.evaluation.outcomes import observe, suffix
 from mlflow_conformal.evaluation.report import Report, examples_of, warn_of_reuse
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -16,8 +16,8 @@ from mlflow_conformal.core.sources import labelled
 from mlflow_conformal.core.table import take
 from mlflow_conformal.evaluation import diagnostics, metrics
 from mlflow_conformal.evaluation.display import Displayed
-from mlflow_conformal.evaluation.outcomes import Outcomes, as_levels, as_predictor, observe, suffix
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.evaluation.outcomes import Outcomes, as_levels, observe, suffix
+from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

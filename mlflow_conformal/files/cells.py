@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
+from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.columns import GAP_WORDS, ColumnType, tidied
 from mlflow_conformal.files.dates import DateReader, look_like_dates
 from mlflow_conformal.files.numbers import NumberReader, UndecidedError, normalised
@@ -37,13 +38,18 @@ class Typist:
         columns |= {name: self._column(name, raw[name], last_try=True) for name in undecided}
         return pd.DataFrame({name: columns[name] for name in raw.columns})
 
-    def date(self, typed: pd.DataFrame) -> pd.DataFrame:
-        """Read the dates that a file with types of its own holds as text."""
-        texts = [
-            n for n, c in typed.items() if pd.api.types.infer_dtype(c, skipna=True) == "string"
-        ]
-        dated = [name for name in texts if self._holds_dates(name, typed[name])]
-        return typed.assign(**{name: self.dates.read(name, typed[name]) for name in dated})
+    def touch_up(self, typed: pd.DataFrame) -> pd.DataFrame:
+        """Of a file with types of its own: read dates that are text, and keep known text as text."""
+        changed = {}
+        for name, column in typed.items():
+            content = pd.api.types.infer_dtype(column, skipna=True)
+            if content == "decimal":
+                changed[name] = column.astype(float)
+            elif content == "string" and self._holds_dates(name, column):
+                changed[name] = self.dates.read(name, column)
+            elif content != "string" and self._kind(name) == "text" and not self.known[name].dtype:
+                changed[name] = column.map(spell, na_action="ignore")
+        return typed.assign(**changed)
 
     def _kind(self, name: str) -> str:
         known = self.known.get(name)
@@ -63,18 +69,31 @@ class Typist:
         cells = raw.str.strip()
         if kind == "text":
             return _known_text(cells, self.known[name].fragile or ())
-        # A label may well be "None" or "007".
-        is_code = kind == "label" and cells.str.fullmatch(r"0\d+").any()
-        if kind not in _DATED and not is_code:
+        if kind not in _DATED and not _are_codes(cells, kind):
             numbers = self.numbers.read(name, cells, kind in ("float", "whole"), last_try)
             if numbers is not None:
                 return numbers
+        # A label may well be "None".
         cells = cells.mask(cells.isin([""] if kind == "label" else GAP_WORDS))
         if self._holds_dates(name, cells):
             return self.dates.read(name, cells)
         if (lowered := cells.str.lower()).dropna().isin(_TRUTH).all():
             return lowered.astype(object).map(_TRUTH)
         return _plain(cells if kind == "label" else _usual_spelling(raw, cells))
+
+
+def _are_codes(cells: pd.Series, kind: str) -> bool:
+    """Whether leading zeros matter: in a label, or where they tell two values apart."""
+    if (
+        kind not in ("", "label")
+        or not cells.str.match("0[0-9]").any()
+        or not cells.str.fullmatch("[0-9]*").all()
+    ):
+        return False
+    return bool(
+        kind == "label"
+        or cells.str.lstrip("0")[cells != ""].nunique() < cells[cells != ""].nunique()
+    )
 
 
 def _plain(cells: pd.Series) -> pd.Series:

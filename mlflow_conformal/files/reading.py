@@ -1,9 +1,11 @@
 """One reader for CSV, TSV, Parquet, JSON Lines and Excel files."""
 
 import io
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ _CHUNK_ROWS = 50_000
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # Prefixes the name of an untouched copy of a column.
 COPY = "\0"
+TYPED_FORMATS = ("parquet", "jsonl")
 _TEXT = pd.StringDtype("pyarrow")
 
 
@@ -96,11 +99,12 @@ class Reader:
         try:
             with blaming("Reading it"):
                 raw = sources[kind](path) if kind in sources else self._delimited(path, typist)
-                for chunk in [pd.concat(raw, ignore_index=kind == "parquet")] if whole else raw:
-                    typed = (
-                        typist.date(chunk) if kind in ("parquet", "jsonl") else typist.type(chunk)
-                    )
+                for chunk in [pd.concat(raw, ignore_index=kind in TYPED_FORMATS)] if whole else raw:
                     copies = {COPY + name: chunk[name] for name in self.copied}
+                    if kind == "jsonl":  # Its cells are Python's, until now.
+                        copies = {name: _json_text(column) for name, column in copies.items()}
+                        chunk = pd.DataFrame(chunk.to_dict("list"), chunk.index)
+                    typed = typist.touch_up(chunk) if kind in TYPED_FORMATS else typist.type(chunk)
                     yield typed.assign(**copies).reset_index(drop=True)
         except ConformalError as error:
             raise ConformalError(f"{path}: {error}") from error
@@ -209,13 +213,13 @@ class Reader:
         with io.TextIOWrapper(
             pa.input_stream(path, format_of(path)[1], 2**16), self.encoding or "utf-8-sig"
         ) as text:
-            options = {
-                "dtype": False,
-                "convert_dates": False,
-                "convert_axes": False,
-                "precise_float": True,
-            }
-            for chunk in pd.read_json(text, lines=True, chunksize=_CHUNK_ROWS, **options):
+            lines = (json.loads(line) for line in text if line.strip())
+            while records := list(islice(lines, _CHUNK_ROWS)):
+                if not all(isinstance(record, dict) for record in records):
+                    raise ConformalError(
+                        "It must be JSON Lines: one object on each line, in no list."
+                    )
+                chunk = pd.DataFrame(records, dtype=object)
                 header = list(dict.fromkeys([*names, *chunk.columns]))
                 names = {header[place]: name for place, name in self._names(header).items()}
                 yield chunk.reindex(columns=list(names)).rename(columns=names)
@@ -244,6 +248,13 @@ def _named(cells: pd.DataFrame, names: dict[int, str]) -> pd.DataFrame:
         if blank.empty:
             break
     return cells.drop(index=blank.index).iloc[:, list(names)].set_axis(list(names.values()), axis=1)
+
+
+def _json_text(column: pd.Series) -> pd.Series:
+    """JSON values as text, since a column may mix their types."""
+    return column.map(
+        lambda v: v if isinstance(v, str) else json.dumps(v), na_action="ignore"
+    ).astype(_TEXT)
 
 
 def _as_text(cell: Any) -> str:

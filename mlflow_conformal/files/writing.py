@@ -55,6 +55,8 @@ def _text(values: Any) -> Any:
 
 def _defused(text: Any) -> Any:
     """Text that a spreadsheet would run gets a leading apostrophe."""
+    if pa.types.is_nested(text.type):
+        text = _text([json.dumps(cell, default=str) for cell in text.to_pylist()])
     text = text.cast(pa.string())
     risky = compute.and_not(
         compute.match_substring_regex(text, _FORMULA),
@@ -69,6 +71,7 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
         pa.types.is_large_string,
         pa.types.is_dictionary,
         pa.types.is_null,
+        pa.types.is_nested,
     )
     columns = [_defused(c) if any(test(c.type) for test in textual) else c for c in table.columns]
     return pa.table(columns, _defused(_text(table.column_names)).to_pylist())
@@ -96,7 +99,7 @@ def write_to(sink: BinaryIO, tables: Iterator[pa.Table], kind: str = "csv") -> N
 def write(path: Path, tables: Iterable[pa.Table]) -> None:
     """Write tables in the format that the name says. A failure leaves ``path`` as it was."""
     kind, compression = format_of(path)
-    if kind not in _FORMATS:
+    if kind not in _FORMATS or (kind == "parquet" and compression):
         raise ConformalError(
             f"Cannot write {path.name}. End its name with .{', .'.join(_FORMATS)}."
         )

@@ -11,11 +11,10 @@ from mlflow.models import Model
 
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.evaluation.outcomes import as_predictor
 from mlflow_conformal.flavor import FLAVOR_NAME
 from mlflow_conformal.flavor.requirements import requirements
 from mlflow_conformal.flavor.signature import signature_of
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
 from mlflow_conformal.storage import archive
 
 PACKAGE = Path(__file__).parents[1]

@@ -14,7 +14,6 @@ from mlflow_conformal.core.checks import as_finite
 from mlflow_conformal.core.columns import GAP_WORDS
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.sources import Columns
-from mlflow_conformal.core.table import Table
 from mlflow_conformal.flavor.replies import Question, answer
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.storage import archive
@@ -22,6 +21,21 @@ from mlflow_conformal.storage import archive
 
 class RequestError(MlflowException, ConformalError):
     """Bad input, in the form that MLflow's server turns into a 400 with our message."""
+
+
+def _lost_words(predictor: ConformalPredictor[Any]) -> dict[Any, str]:
+    """By column, the text that a gap in a request stands for.
+
+    The server reads a CSV cell such as NA as a gap. Where calibration saw one such word and no
+    gaps, that word is what was sent. A category is never guessed: it stays unseen.
+    """
+    mondrian, words = predictor.signals.get("mondrian"), {}
+    grouped = (mondrian and mondrian.source().named_columns()) or ()
+    for column in predictor.schema.columns or ():
+        seen = GAP_WORDS.intersection(column.fragile or ())
+        if len(seen) == 1 and not column.gap and column.name not in grouped:
+            [words[column.name]] = seen
+    return words
 
 
 class ServedPredictor:
@@ -32,14 +46,10 @@ class ServedPredictor:
         self.options = options
         self.confidence: float = options["confidence"]
         self.threshold_column: str | None = options["threshold_column"]
-        # The server reads a CSV cell such as NA as a gap. Where calibration saw that text and no
-        # gaps, the text is what was sent.
-        self._lost_words = {
-            column.name: words[0]
-            for column in predictor.schema.columns or ()
-            if not column.gap
-            and len(words := list(GAP_WORDS.intersection(column.fragile or ()))) == 1
-        }
+        self._lost_words = _lost_words(predictor)
+        self._coded = [
+            c for c in predictor.schema.columns or () if c.coded and "<NA>" not in (c.fragile or ())
+        ]
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -55,7 +65,7 @@ class ServedPredictor:
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
         """Answer a request."""
         try:
-            reply = self.reply(model_input, self.question(params or {}))
+            reply = self.reply(self._repaired(model_input), self.question(params or {}))
         except ConformalError as error:
             raise RequestError.invalid_parameter_value(str(error)) from error
         columns = {name: self._cells(name, values) for name, values in reply.items()}
@@ -64,6 +74,17 @@ class ServedPredictor:
             list(columns), dtype=object
         )  # Quicker to encode than pandas' text.
         return frame
+
+    def _repaired(self, X: Any) -> Any:
+        """Undo what MLflow does to text: it loses some words, and spells Arrow's gaps out."""
+        if not self._lost_words and not self._coded:
+            return X
+        frame = self.predictor.schema.read(X).source
+        repairs = {c.name: frame[c.name].astype(object).replace("<NA>", None) for c in self._coded}
+        for name, word in self._lost_words.items():
+            column = repairs.get(name, frame[name]).astype(object)
+            repairs[name] = column.mask(column.isna(), word)
+        return pd.DataFrame(dict(frame.items()) | repairs)
 
     def _cells(self, name: str, values: Array) -> Any:
         """A column with one cell a row, and gaps for infinities, which strict JSON lacks."""
@@ -89,9 +110,6 @@ class ServedPredictor:
     def reply(self, X: Any, question: Question) -> Columns:
         """The reply to checked params."""
         table, own = self.predictor.schema.read(X), None
-        if self._lost_words:
-            columns = table.source.astype(dict.fromkeys(self._lost_words, object))
-            table = Table(columns.fillna(self._lost_words), table.schema)
         if self.threshold_column is not None:
             values = table.column(self.threshold_column) if len(table) else np.zeros(0)
             own = as_finite(values, f"Column {self.threshold_column!r}")

@@ -7,6 +7,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType, Array, Map
 
+from mlflow_conformal.core.columns import ColumnType
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.flavor.replies import MISTAKES
 from mlflow_conformal.predictors.base import ConformalPredictor
@@ -14,9 +15,6 @@ from mlflow_conformal.predictors.classifier import ConformalClassifier
 
 # MLflow checks each named column in each request, which past this width outweighs the model.
 _NARROW = 16
-# Only these types pass through MLflow's casts unharmed: long would read 1.7 as 1, and boolean
-# would read "false" as true. Other columns are left to our own checks.
-_INPUT_TYPES = {"float": DataType.double, "text": DataType.string}
 _LABEL_TYPES = {bool: DataType.boolean, int: DataType.long, float: DataType.double}
 
 
@@ -53,15 +51,21 @@ def _inputs(
         wanted = not wide and all(isinstance(name, str) for name in schema.names)
     if not wanted:
         return None
-    types = {
-        str(column.name): _INPUT_TYPES.get(column.kind, AnyType())
-        if column.dtype[0].islower()
-        else AnyType()
-        for column in schema.columns
-    }
+    types = {str(column.name): _input_type(column) for column in schema.columns}
     if threshold_column is not None:
         types.setdefault(threshold_column, AnyType())
     return Schema([ColSpec(kind, name) for name, kind in types.items()])
+
+
+def _input_type(column: ColumnType) -> Any:
+    """A type only where MLflow's casts do no harm. Other columns are left to our own checks.
+
+    Its ``long`` reads 1.7 as 1, its ``boolean`` reads "false" as true, and its ``string`` refuses
+    a lone gap. But only ``string`` keeps a CSV request's ``007`` from becoming 7.
+    """
+    if column.kind == "float" and column.dtype in ("float32", "float64"):
+        return DataType.double
+    return DataType.string if column.coded else AnyType()
 
 
 def _outputs(predictor: ConformalPredictor[Any]) -> Schema:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.evaluation.description import settings
 from mlflow_conformal.evaluation.ranking import Comparison, rank_predictors
 from mlflow_conformal.flavor.connection import require_server
@@ -34,6 +35,8 @@ def compare(
     log
         Log a parent run with the table and a plot, and a child run for each predictor.
     """
+    if not isinstance(predictors, Mapping):
+        raise ConformalError("compare takes predictors by name, as in {'plain': a, 'knn': b}.")
     if log:
         require_server()
     loaded = {name: load_model(p) if isinstance(p, str) else p for name, p in predictors.items()}
@@ -44,6 +47,7 @@ def compare(
         parent = RunLog(run_id)
         parent.params({"confidence": confidence, "predictors": len(loaded)})
         parent.client.set_tag(run_id, f"{PREFIX}.best", comparison.best or "none")
+        parent.note(comparison)
         parent.table(comparison.table, "comparison.json")
         parent.figure(comparison.plot, "comparison.png")
         for place, (name, refuted) in enumerate(

@@ -138,10 +138,12 @@ def check(
     version = require_version(model_uri)
     loaded, rows = load(uri_of(version)), labelled(X, y)
     level = as_level(loaded.served.confidence if confidence is None else confidence)
-    [outcomes] = observe([loaded.predictor], rows, [level], groups)
-    refuse_seen_rows(outcomes)
+    [outcomes] = observe([loaded.predictor], rows, [level], groups, thrifty=True)
+    refuse_seen_rows(loaded.predictor, outcomes.columns["fingerprint"])
     log, report = _monitor_run(version, loaded, level), Report(outcomes, examples_of(rows))
-    name = digest(outcomes.columns["fingerprint"]) if batch_id is None else key_part(str(batch_id))
+    name = digest(outcomes.columns["fingerprint"]) + (
+        f"-{key_part(str(batch_id))}" if batch_id else ""
+    )
     with tempfile.TemporaryDirectory() as folder:
         batches, counted = _read_batches(log, folder), 0
         if name not in batches:
@@ -153,8 +155,9 @@ def check(
                 batches[name] = batch
     history = drift.timeline(list(batches.values()), level)
     result = Check(uri_of(version), report, history, counted, log.run_id)
-    state = "alarm" if result.alarm else "ok"
-    log.client.set_model_version_tag(version.name, str(version.version), LAST_CHECK, state)
+    if version.tags.get(LAST_CHECK) != "alarm":  # Calm at another level must not clear it.
+        state = "alarm" if result.alarm else "ok"
+        log.client.set_model_version_tag(version.name, str(version.version), LAST_CHECK, state)
     if counted:
         _publish(log, result)
     return result
@@ -211,4 +214,5 @@ def _publish(log: RunLog, result: Check) -> None:
     log.table(
         report.groups.assign(batch=len(result.history)), f"groups/{len(result.history):06d}.json"
     )
+    log.note(result, replace=True)
     log.figure(result.plot, "coverage_over_time.png")

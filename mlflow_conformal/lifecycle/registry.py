@@ -126,6 +126,7 @@ def promote(
             except AliasMovedError as error:
                 result = replace(result, outcome="inconclusive", reasons=[str(error)])
                 _record(log, version, result, level)
+        log.note(result)
     return result
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from mlflow_conformal.flavor.connection import require_server
 
 PREFIX = "conformal"
 _LONGEST_PARAM = 500
+_LONGEST_NOTE = 4500
+_NOTE = "mlflow.note.content"
 
 
 def key_part(text: str) -> str:
@@ -30,6 +33,11 @@ def key_part(text: str) -> str:
 def as_params(values: Mapping[str, object]) -> dict[str, str]:
     """Values under our prefix, short enough for any store."""
     return {f"{PREFIX}.{name}": str(value)[:_LONGEST_PARAM] for name, value in values.items()}
+
+
+def as_markdown(*parts: object) -> str:
+    """Text for a description in the UI. As an indented block, none of it is read as markup."""
+    return textwrap.indent("\n\n".join(map(str, parts)), "    ")[:_LONGEST_NOTE]
 
 
 class RunLog:
@@ -48,6 +56,11 @@ class RunLog:
                 break
             params = as_params({f"{number}.{name}": value for name, value in values.items()})
         self.client.log_batch(self.run_id, params=[Param(*pair) for pair in params.items()])
+
+    def note(self, *parts: object, replace: bool = False) -> None:
+        """Show a result on the run's first page, unless it has a description already."""
+        if replace or _NOTE not in self.client.get_run(self.run_id).data.tags:
+            self.client.set_tag(self.run_id, _NOTE, as_markdown(*parts))
 
     def dataset(self, context: str, fingerprints: Array, used_model: bool = False) -> Dataset:
         """Record some rows by their digest and number. The rows themselves are not logged."""

@@ -1,5 +1,6 @@
 """Log a predictor and its report."""
 
+from inspect import signature
 from typing import Any
 
 import mlflow
@@ -7,13 +8,13 @@ import numpy as np
 from mlflow.models import Model
 from mlflow.models.model import ModelInfo
 
-from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.evaluation.description import settings
-from mlflow_conformal.evaluation.outcomes import as_predictor, suffix
+from mlflow_conformal.core.errors import ConformalError, suggestion
+from mlflow_conformal.evaluation.description import describe, settings
+from mlflow_conformal.evaluation.outcomes import suffix
 from mlflow_conformal.evaluation.report import Report
 from mlflow_conformal.flavor import FLAVOR_NAME, saving
-from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, as_params, in_run, key_part
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, as_markdown, as_params, in_run, key_part
+from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
 
 # Past this, a grouping's coverage is in the table only: the UI cannot chart so many metrics.
 _MOST_GROUP_METRICS = 100
@@ -48,7 +49,11 @@ def log_model(
     **options
         Those of `save_model`, such as ``confidence`` and ``threshold_column``.
     """
-    params = settings(as_predictor(predictor))
+    params, known = settings(as_predictor(predictor)), signature(saving.save_model).parameters
+    for option in options.keys() - known.keys():
+        raise ConformalError(
+            f"log_model has no option {option!r}. {suggestion(option, ['name', *known])}"
+        )
     if report is not None and report.calibration_id != predictor.calibration_id:
         raise ConformalError("The report is of another calibration. Evaluate this predictor.")
     tags = as_params({key: params[key] for key in _TAGGED}) | (tags or {})
@@ -76,9 +81,13 @@ def log_model(
             log.table(predictor.candidates, f"{log.free_folder('auto')}/candidates.json")
         if report is not None:
             write_report(log, report, plots)
+        log.note(describe(predictor).summary, *([] if report is None else [report]))
     if registered_model_name is not None:
         version = mlflow.register_model(info.model_uri, registered_model_name, tags=tags)
         info.registered_model_version = version.version
+        log.client.update_model_version(
+            version.name, str(version.version), as_markdown(describe(predictor))
+        )
     return info
 
 

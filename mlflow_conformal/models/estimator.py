@@ -1,6 +1,5 @@
 """scikit-learn-style estimators and Pipelines."""
 
-import re
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -21,11 +20,10 @@ from mlflow_conformal.core.table import Table, take
 from mlflow_conformal.core.threads import across_cores
 from mlflow_conformal.models.base import Batch, Model, Results
 from mlflow_conformal.models.forest import fast_forest
+from mlflow_conformal.models.names import feature_names, matching
 from mlflow_conformal.models.votes import Summary, Votes
 
-# Attributes that fitting replaces, in the common estimators.
-_LEARNT = ["coef_", "coefs_", "estimators_", "tree_", "support_", "best_estimator_", "regressor_"]
-_LEARNT += ["_Booster", "_predictors", "_fit_X"]
+_LIBRARIES = ("sklearn.", "lightgbm.sk", "xgboost.sk")
 _VOTES_A_PIECE = 2_500_000
 _VOTES_A_THREAD = 20_000
 
@@ -33,13 +31,27 @@ _VOTES_A_THREAD = 20_000
 def is_fitted(estimator: Any) -> bool:
     """False only for an estimator of scikit-learn's kind that says it is not fitted."""
     final = _split(estimator)[1]
-    if not type(final).__module__.startswith(("sklearn.", "lightgbm.sk", "xgboost.sk")):
+    if not type(final).__module__.startswith(_LIBRARIES):
         return True
     try:
         check_is_fitted(final)
     except NotFittedError:
         return False
     return True
+
+
+def _learnt(step: Any) -> list[Any]:
+    """The objects that fitting replaces. A user's own class may change others as it predicts."""
+    state, ours = getattr(step, "__dict__", {}), type(step).__module__.startswith(_LIBRARIES)
+    names = [name for name in state if name.endswith("_")] if ours else ["coef_", "estimators_"]
+    found = [state.get(name) for name in (*names, "_Booster", "_predictors")]
+    # A warm start adds to a list in place.
+    return found + [value[-1] for value in found if isinstance(value, list) and value]
+
+
+def _same(now: Any, then: Any) -> bool:
+    # Pickling, as Spark does, keeps objects shared but not numbers.
+    return now is then or (isinstance(now, int | float) and repr(now) == repr(then))
 
 
 def _split(estimator: Any) -> tuple[list[Any], Any]:
@@ -62,7 +74,7 @@ class EstimatorModel(Model, kind="estimator_model"):
         The column names that the estimator wants, if it was fitted on a frame.
     """
 
-    _learnt: Sequence[tuple[Any, str, Any]] = ()
+    _watched: Sequence[tuple[Any, list[Any]]] = ()
 
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
@@ -72,8 +84,7 @@ class EstimatorModel(Model, kind="estimator_model"):
             raise ConformalError(
                 f"The {self.describe()} is not fitted. Fit it first, or pass cv= and call fit."
             )
-        names = getattr(self.estimator, "feature_names_in_", None)
-        self.names_ = None if names is None else [str(name) for name in names]
+        self.names_ = feature_names(self.estimator)
         if isinstance(data, pd.DataFrame):
             self.columns_ = self._choose(data.columns.tolist(), spare)
         self.prepare()
@@ -92,29 +103,19 @@ class EstimatorModel(Model, kind="estimator_model"):
             self.columns_ = [name for name in data.columns if name in usable or name not in spare]
 
     def _choose(self, present: list[Any], spare: Sequence[Any]) -> list[Any]:
-        # LightGBM writes spaces as underscores, and invents names for an array's columns.
-        known = {re.sub(r"\s", "_", str(name)): name for name in present}
-        known |= {str(name): name for name in present}
-        if self.names_ and self.names_[0] == "Column_0" and "Column_0" not in known:
-            self.names_ = None
         if self.names_:
-            return [known.get(name, name) for name in self.names_]
+            return matching(self.names_, present)
         others = [name for name in present if name not in spare]
         return others if len(others) == getattr(self.estimator, "n_features_in_", -1) else present
 
     def prepare(self) -> None:
         self.head, self.final = _split(self.estimator)
         self.forest = fast_forest(self.final)
-        self._learnt = [
-            (step, name, vars(step)[name])
-            for step in (*self.head, self.final)
-            for name in _LEARNT
-            if name in getattr(step, "__dict__", ())
-        ]
+        self._watched = [(step, _learnt(step)) for step in (*self.head, self.final)]
 
     def refuse_changes(self) -> None:
         """Raise if the estimator was fitted again, since the scores no longer describe it."""
-        if any(vars(step).get(name) is not value for step, name, value in self._learnt):
+        if not all(all(map(_same, _learnt(step), then)) for step, then in self._watched):
             raise ConformalError(
                 f"The {self.describe()} was fitted again after calibration, which voids the "
                 "guarantee. Call calibrate again."

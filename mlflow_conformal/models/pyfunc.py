@@ -13,9 +13,18 @@ import pandas as pd
 from mlflow_conformal.core.errors import ConformalError, blaming
 from mlflow_conformal.models.base import Batch, Model
 from mlflow_conformal.models.estimator import EstimatorModel
+from mlflow_conformal.models.names import feature_names, matching
 
 # Flavours whose pyfunc only calls the native object, which also has classes and probabilities.
 _NATIVE = ("mlflow.sklearn", "mlflow.lightgbm", "mlflow.xgboost", "mlflow.catboost")
+
+_CASTS = {
+    "double": "float64",
+    "float": "float32",
+    "long": "int64",
+    "integer": "int32",
+    "string": "object",
+}
 
 
 class ModelFolder:
@@ -39,11 +48,18 @@ class ModelFolder:
         return folder
 
     def native(self) -> Any:
-        """The scikit-learn-style estimator inside, if there is one."""
-        if self.pyfunc.loader_module not in _NATIVE:
+        """The estimator or booster inside, if the pyfunc only calls that."""
+        return self.pyfunc.get_raw_model() if self.pyfunc.loader_module in _NATIVE else None
+
+    def columns(self, data: Any) -> list[Any] | None:
+        """The columns of a frame that the signature names, or else the model, in their order."""
+        inputs, own = self.inputs(), feature_names(self.native())
+        if not isinstance(data, pd.DataFrame):
             return None
-        estimator = self.pyfunc.get_raw_model()
-        return estimator if hasattr(estimator, "get_params") else None
+        if inputs and inputs.has_input_names() and not inputs.is_tensor_spec():
+            absent = set(inputs.optional_input_names()) - set(data.columns)
+            return [name for name in inputs.input_names() if name not in absent]
+        return None if own is None else matching(own, data.columns.tolist())
 
     def inputs(self) -> Any:
         """The signature's inputs, if any."""
@@ -58,10 +74,7 @@ class PyfuncModel(Model, kind="mlflow_model"):
         self.uri = uri
 
     def bind(self, data: Any, spare: Sequence[Any]) -> None:
-        inputs = self.folder.inputs()
-        if isinstance(data, pd.DataFrame) and inputs and inputs.has_input_names():
-            absent = set(inputs.optional_input_names()) - set(data.columns)
-            self.columns_ = [name for name in inputs.input_names() if name not in absent]
+        self.columns_ = self.folder.columns(data)
 
     def predict(self, batch: Batch) -> Any:
         return self.folder.pyfunc.predict(self._as_declared(batch.table.data(self.columns_)))
@@ -77,11 +90,12 @@ class PyfuncModel(Model, kind="mlflow_model"):
             return np.asarray(data, dtype) if floats else data
         if not inputs.has_input_names() or not isinstance(data, pd.DataFrame):
             return data
-        casts = {"double": np.float64, "float": np.float32, "string": object}
-        declared = {spec.name: getattr(spec.type, "name", "") for spec in inputs.inputs}
-        return data.astype(
-            {name: casts[declared[name]] for name in data if declared[name] in casts}
-        )
+        declared = {spec.name: _CASTS.get(getattr(spec.type, "name", "")) for spec in inputs.inputs}
+        casts = {name: dtype for name, dtype in declared.items() if dtype and name in data}
+        for name in [name for name, dtype in casts.items() if dtype.startswith("int")]:
+            if not (data[name].fillna(0).astype(casts[name]) == data[name]).all():
+                del casts[name]  # MLflow will say that it does not fit.
+        return data.astype(casts)
 
     def describe(self) -> str:
         return f"MLflow model {self.uri}"
@@ -102,6 +116,11 @@ class NativeModel(EstimatorModel, kind="mlflow_estimator"):
         """The estimator inside."""
         return self.folder.pyfunc.get_raw_model()
 
+    def bind(self, data: Any, spare: Sequence[Any]) -> None:
+        super().bind(data, spare)
+        if self.names_ is None:  # It was fitted on an array, whose columns the signature may name.
+            self.columns_ = self.folder.columns(data) or self.columns_
+
     identity = PyfuncModel.identity
 
 
@@ -110,4 +129,4 @@ def mlflow_model(uri: str) -> Model:
     folder = ModelFolder.fetch(uri)
     if "conformal" in folder.pyfunc.metadata.flavors:
         raise ConformalError(f"{uri} is a conformal model already. Use recalibrate to renew it.")
-    return (PyfuncModel if folder.native() is None else NativeModel)(folder, uri)
+    return (NativeModel if hasattr(folder.native(), "get_params") else PyfuncModel)(folder, uri)

@@ -9,11 +9,10 @@ from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.calibration import Rows
 from mlflow_conformal.core.checks import as_amount, as_count, as_level, generator
 from mlflow_conformal.core.distribution import Distribution
-from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.sources import labelled
 from mlflow_conformal.online.growing import GrowingCalibration
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
 from mlflow_conformal.predictors.regressor import ConformalRegressor
 from mlflow_conformal.predictors.resampling import Bootstrap
 from mlflow_conformal.predictors.views import ClassView, Draws, RegressionView
@@ -86,12 +85,7 @@ class Stream:
         smoothing: bool = False,
         random_state: Seed = None,
     ) -> None:
-        predictor.require_one_table("A stream")
-        if "weights" in predictor.signals:
-            raise ConformalError(
-                "A stream is unsound with weights: its rows already come from the target "
-                "population, where the weights would correct them a second time. Drop weights."
-            )
+        as_predictor(predictor).require_extensible("A stream")
         self.confidence = as_level(confidence)
         self.window = None if window is None else as_count(window, "window")
         self.adapt = as_amount(adapt, "adapt")
@@ -107,7 +101,8 @@ class Stream:
         draws = view.draw(self._rng) if isinstance(view, ClassView) else None
         if draws is not None:  # The draw that is judged must be the one that is kept.
             new.scores[draws.table] = view.own_scores(targets, draws.u)
-        ledger = base.ledger.extended(new)
+        base.refuse_training_rows(new.rows["fingerprint"], targets, base.ledger.spent)
+        ledger = base.extended_ledger(new)
         codes = ledger.rows["code"]
         tables = {
             k: GrowingCalibration(s, codes, len(new), self.window) for k, s in ledger.scores.items()

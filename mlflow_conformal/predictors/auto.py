@@ -7,7 +7,7 @@ import numpy as np
 
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import as_level
-from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.sources import Columns, LocalRows, labelled
 from mlflow_conformal.core.table import Schema
 from mlflow_conformal.models.base import Batch, Model
@@ -71,7 +71,12 @@ def auto_calibrate(
         raise ConformalError(
             "task must be 'regression' or 'classification'; per_class needs the latter."
         )
-    options |= {"mondrian": ByClass()} if per_class else {}
+    if per_class and not isinstance(options.setdefault("mondrian", ByClass()), ByClass):
+        raise ConformalError(
+            "per_class makes the classes the categories, so it excludes mondrian=."
+        )
+    if unknown := options.keys() - kinds[task](None).get_params().keys():
+        raise ConformalError(f"A predictor for {task} has no option {listing(unknown)}.")
     # The scout reads every column that any candidate may need.
     widest = {"difficulty": "knn"} if task == "regression" else {}
     scout: ConformalPredictor[Any] = kinds[task](adapter, **widest | options)
@@ -160,7 +165,8 @@ def _costs(
     predictor: ConformalPredictor[Any], member: Member, sample: Training, level: Fraction
 ) -> Array:
     """The cost of each row, when the other half of the sample calibrates."""
-    predictor.members_ = Members([member])
+    predictor.members_ = Members([member]).without("weights")
+    member = predictor.members_.first
     measured = member.measure_held_out(sample, _FOLDS)
     member.settle(measured)
 

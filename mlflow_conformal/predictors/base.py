@@ -1,69 +1,43 @@
-"""What the classifier and the regressor share: calibrating, and running the model on rows."""
+"""How the classifier and the regressor are calibrated."""
 
 import warnings
-from collections.abc import Iterator
-from fractions import Fraction
 from functools import partial
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
-import pandas as pd
-from sklearn.exceptions import NotFittedError
 
 from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.calibration import rows_needed
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_count, generator
-from mlflow_conformal.core.errors import ConformalError, UnboundedWarning, count
+from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.core.fingerprints import fingerprints, generator_for, refuse_reuse
 from mlflow_conformal.core.guarantee import Guarantee
-from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.sources import Columns, LocalRows, SparkRows, labelled
-from mlflow_conformal.core.table import Schema, Table
+from mlflow_conformal.core.table import Schema, Table, as_data, column_of
 from mlflow_conformal.models.base import Batch, Model
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.training import Training, grown_on
 from mlflow_conformal.predictors import resampling
+from mlflow_conformal.predictors.answering import Answering, V
 from mlflow_conformal.predictors.ledger import Ledger
 from mlflow_conformal.predictors.members import Member, Members, as_model
-from mlflow_conformal.predictors.views import View
 from mlflow_conformal.signals.base import Signal
 from mlflow_conformal.signals.difficulty import as_signal
 from mlflow_conformal.signals.quantiles import CQR
-from mlflow_conformal.signals.weights import DensityRatio
-
-V = TypeVar("V", bound=View)
+from mlflow_conformal.signals.weights import DensityRatio, Weights
 
 _LEARNING_ROWS = 10_000
 _NO_ROWS = np.zeros(0, np.uint64)
 
 
-class NotCalibratedError(ConformalError, NotFittedError):  # type: ignore[misc]
-    """A predictor was used before ``calibrate`` or ``fit``."""
-
-
-def joined(parts: list[Array]) -> Array:
-    """The answers to consecutive runs of rows, as one array."""
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-class ConformalPredictor(Part, Generic[V]):
-    """Members that run the model, and a ledger of their scores on calibration rows."""
+class ConformalPredictor(Answering[V]):
+    """A predictor that can be calibrated, fitted on folds, and recalibrated."""
 
     task: ClassVar[str]
     model: Any
     mondrian: Any
     weights: Any
-    cv: Any
     random_state: Any
-
-    schema_: Schema
-    members_: Members
-    ledger_: Ledger
-    guarantee_: str
-    seed_: int
-    by_class_ = False
-    candidates_: list[dict[str, Any]] | None = None
 
     # Each task supplies these.
 
@@ -88,25 +62,6 @@ class ConformalPredictor(Part, Generic[V]):
 
     def _categories(self, observed: dict[str, Any]) -> Categories | None:
         return observed["mondrian"].in_order() if "mondrian" in observed else None
-
-    def _view(self, view: View, readings: dict[str, Any]) -> V:
-        raise NotImplementedError
-
-    def describe_score(self) -> str:
-        """The nonconformity score, for reports."""
-        raise NotImplementedError
-
-    @property
-    def two_sided(self) -> bool:
-        """Whether both extremes of the score are strange."""
-        return False
-
-    @property
-    def main_score(self) -> str:
-        """The ledger's name for the score behind unsmoothed sets or intervals."""
-        return "plain"
-
-    # Calibration.
 
     def calibrate(self, X: Any, y: Any, train: tuple[Any, Any] | None = None) -> Self:
         """Score rows that the model has never seen. The model is not retrained.
@@ -137,7 +92,7 @@ class ConformalPredictor(Part, Generic[V]):
         """``model`` with unfitted signals."""
         signals = self._signals()
         if self.weights is not None:
-            signals["weights"] = as_signal(self.weights, "weights")
+            signals["weights"] = Weights(as_signal(self.weights, "weights"))
         band = signals.get("band")
         if isinstance(band, CQR):
             band.models_ = [as_model(band.lower), as_model(band.upper)]
@@ -193,16 +148,40 @@ class ConformalPredictor(Part, Generic[V]):
         self.members_ = Members([member])
         if training is not None:
             member.learn(training)
+        if (ratio := self._density_ratio) is not None:
+            source = rows
+            if ratio.estimator is not None:  # It might memorise the rows that it is to weigh.
+                source, rows = rows.split(min(len(rows) // 3, _LEARNING_ROWS), self.seed_ + 1)
+            ratio.contrast(
+                member.batch(self.schema.read(source.local(self.seed_).data)), self.seed_
+            )
         observed = self.observe(rows)
-        remedy = "Calibrate on rows that the model has not seen."
-        refuse_reuse(spent, observed["fingerprint"], "calibration", "training", remedy)
-        if grown_on(member.model, observed["y"]):
-            message = f"The forest was trained on these very rows, so it will not cover. {remedy}"
-            warnings.warn(message, stacklevel=3)
+        self.refuse_training_rows(observed["fingerprint"], observed["y"], spent)
         member.settle(observed)
         self.ledger_ = self.record(member.finish(observed), spent)
-        self.guarantee_ = self._promise()
+        self.guarantee_ = (
+            Guarantee.FINITE_SAMPLE if ratio is None else Guarantee.APPROXIMATE
+        ).value
         return self
+
+    @property
+    def _density_ratio(self) -> DensityRatio | None:
+        source = self.signals["weights"].source() if "weights" in self.signals else None
+        return source if isinstance(source, DensityRatio) else None
+
+    def refuse_training_rows(self, prints: Array, y: Array, spent: Array) -> None:
+        """Raise if rows that are to give scores were learnt from; warn if they seem to be."""
+        remedy = "Calibrate on rows that the model has not seen."
+        refuse_reuse(spent, prints, "calibration", "training", remedy)
+        if grown_on(self.members.first.model, y):
+            message = f"The forest was trained on these very rows, so it will not cover. {remedy}"
+            warnings.warn(message, stacklevel=4)
+
+    def extended_ledger(self, new: Ledger) -> Ledger:
+        """The ledger followed by new rows, which must not be in it already."""
+        old, prints = self.ledger, new.rows["fingerprint"]
+        refuse_reuse(old.rows["fingerprint"], prints, "new", "calibration", "Leave them out.")
+        return old.extended(new)
 
     def observe(self, rows: LocalRows | SparkRows) -> Columns:
         """Run the model on labelled rows, wherever they are."""
@@ -242,35 +221,43 @@ class ConformalPredictor(Part, Generic[V]):
         """A copy with scores from new rows. No model or learnt signal is fitted again.
 
         The new scores replace the old, and bins and pooled groups are drawn anew. With ``window``
-        they are added instead, and the latest ``window`` rows are kept.
+        they are added instead, and the latest ``window`` rows are kept. The new rows stand for the
+        target population, so weights are dropped.
         """
-        old, rows, members = self.ledger, labelled(X, y), self.members
+        rows, members, spent = labelled(X, y), self.members, self.ledger.spent
         if len(rows) == 0:
             raise ConformalError("There are no new rows.")
-        observed = self.observe(rows)
-        prints = observed["fingerprint"]
-        refuse_reuse(old.spent, prints, "new", "training", "Use rows that the model has not seen.")
+        if window is not None:
+            self.require_extensible("A window of scores")
+        if "weights" in self.signals:
+            warnings.warn(
+                "The new rows stand for the target, so the weights are dropped.", stacklevel=2
+            )
+            members = members.without("weights")
+        draft = self.replace(members_=members, weights=None)
+        observed = draft.observe(rows)
+        self.refuse_training_rows(observed["fingerprint"], observed["y"], spent)
         if window is None:
             members = members.recategorized(observed)
-        else:
-            self.require_one_table("A window of scores")
-            refuse_reuse(old.rows["fingerprint"], prints, "new", "calibration", "Leave them out.")
-        new = self.record(members.finish(observed), old.spent)
+        new = self.record(members.finish(observed), spent)
         if window is not None:
-            new = old.extended(new).latest(as_count(window, "window"))
-        mixed = self.cv is not None and len(new) > len(prints)
-        return self.replace(members_=members, ledger_=new, guarantee_=self._promise(mixed))
+            new = self.extended_ledger(new).latest(as_count(window, "window"))
+        # Scores that folds gave are not exchangeable with new ones.
+        mixed = self.cv is not None and len(new) > len(rows)
+        guarantee = Guarantee.APPROXIMATE if mixed else Guarantee.FINITE_SAMPLE
+        return draft.replace(members_=members, ledger_=new, guarantee_=guarantee.value)
 
-    def _promise(self, approximate: bool = False) -> str:
-        estimated = approximate or isinstance(self.signals.get("weights"), DensityRatio)
-        return (Guarantee.APPROXIMATE if estimated else Guarantee.FINITE_SAMPLE).value
-
-    def require_one_table(self, what: str) -> None:
-        """Refuse ``what`` if each calibration row has its own model."""
+    def require_extensible(self, what: str) -> None:
+        """Refuse ``what`` if new scores cannot join the old ones."""
         if "judges" in self.ledger.rows:
             raise ConformalError(
                 f"{what} is unsound with CV+ or jackknife+, where each score belongs to the models "
                 "that never saw its row. Use cv='oob' or Bootstrap(plus=False)."
+            )
+        if "weights" in self.signals:
+            raise ConformalError(
+                f"{what} is unsound with weights: new rows already come from the target "
+                "population, where the weights would correct them a second time. Drop weights."
             )
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
@@ -279,7 +266,12 @@ class ConformalPredictor(Part, Generic[V]):
         Without ``cv`` this is ``calibrate``. ``groups`` keeps related rows in one fold.
         """
         if self.cv is None:
+            if groups is not None:
+                raise ConformalError("groups only shape folds, so they need cv=.")
             return self.calibrate(X, y)
+        if isinstance(groups, str):  # It tells rows apart, and is no feature.
+            X = as_data(X)
+            groups, X = column_of(X, groups), X.drop(columns=groups)
         draft = self.fresh()
         rows, member = draft.bind(X, y)
         if not isinstance(rows, LocalRows):
@@ -294,102 +286,12 @@ class ConformalPredictor(Part, Generic[V]):
         draft.ledger_.spent = fingerprints(table, targets)
         return self.adopt(draft)
 
-    # Prediction.
 
-    def _calibrated(self, name: str) -> Any:
-        if name not in vars(self):
-            step = "calibrate(X, y)" if self.cv is None else "fit(X, y)"
-            raise NotCalibratedError(f"This {type(self).__name__} is not calibrated. Call {step}.")
-        return vars(self)[name]
-
-    @property
-    def schema(self) -> Schema:
-        """The input that the predictor reads."""
-        return self._calibrated("schema_")  # type: ignore[no-any-return]
-
-    @property
-    def ledger(self) -> Ledger:
-        """The calibration rows' scores."""
-        return self._calibrated("ledger_")  # type: ignore[no-any-return]
-
-    @property
-    def members(self) -> Members:
-        """The underlying models."""
-        return self._calibrated("members_")  # type: ignore[no-any-return]
-
-    @property
-    def signals(self) -> dict[str, Signal]:
-        """The fitted signals, by slot."""
-        return self.members.first.signals
-
-    @property
-    def method(self) -> dict[str, str]:
-        """The score and the signals, in words."""
-        signals = {
-            slot: signal.describe() for slot, signal in self.signals.items() if slot != "band"
-        }
-        by_class = {"mondrian": "ByClass()"} if self.by_class_ else {}
-        return {"nonconformity": self.describe_score()} | signals | by_class
-
-    @property
-    def guarantee(self) -> Guarantee:
-        """What is proven about this predictor's coverage."""
-        return Guarantee(self._calibrated("guarantee_"))
-
-    @property
-    def calibration_id(self) -> str:
-        """A hash of the calibration scores. Served answers carry it."""
-        return self.ledger.id
-
-    @property
-    def candidates(self) -> pd.DataFrame | None:
-        """What ``auto_calibrate`` tried, best first; None if the method was chosen by hand."""
-        return pd.DataFrame(self.candidates_) if self.candidates_ else None
-
-    @property
-    def effective_sample_size(self) -> float:
-        """The number of unweighted rows that the calibration rows are worth."""
-        return float(self.ledger.effective_sizes().sum())
-
-    def rows_needed(self, confidence: Fraction) -> int:
-        """The calibration rows that a category needs for bounded answers at ``confidence``."""
-        return rows_needed((1 + confidence) / 2 if self.two_sided else confidence)
-
-    def outputs(self, X: Any) -> Array:
-        """The model's own predictions or probabilities."""
-        return self.members.output(self.schema.read(X))
-
-    def view(self, table: Table, batch: Batch | None = None) -> V:
-        """Run the model on checked rows, unless ``batch`` has its results already."""
-        readings = self.members.readings(table, batch)
-        pooled = self.members_.pooled(readings)
-        return self.view_of(table, pooled, readings if "judges" in self.ledger.rows else None)
-
-    def view_of(
-        self, table: Table, pooled: dict[str, Any], each: dict[str, Any] | None = None
-    ) -> V:
-        """A view of known readings: the members' mean, and for CV+ those of ``each`` member."""
-        categories = pooled.get("mondrian")
-        rows = self.ledger.place(categories, pooled.get("weights"))
-        return self._view(
-            View(table, self.ledger, self.ledger.tables, pooled["output"], categories, rows, None),
-            each or pooled,
+def as_predictor(predictor: Any) -> ConformalPredictor[Any]:
+    """Refuse anything but a conformal predictor."""
+    if not isinstance(predictor, ConformalPredictor):
+        hint = " Load it with load_model." if isinstance(predictor, str) else ""
+        raise ConformalError(
+            f"Expected a conformal predictor, not {type(predictor).__name__}.{hint}"
         )
-
-    def views(self, X: Any) -> Iterator[tuple[slice, V]]:
-        """Views of consecutive runs of ``X``: one, unless there are many members."""
-        table = X if isinstance(X, Table) else self.schema.read(X)
-        runs = self.members.runs(len(table))
-        for run in runs:
-            yield run, self.view(table if len(runs) == 1 else table.take(run))
-
-    def _warn_unbounded(self, view: V, confidence: Fraction, lacking: Any) -> None:
-        if lacking.any() and len(view):
-            where = "" if self.ledger.names is None else " in each category"
-            warnings.warn(
-                f"Some answers are unbounded: {float(confidence) * 100:g}% confidence needs "
-                f"at least {count(self.rows_needed(confidence), 'calibration row')}{where}"
-                f"{', and more with uneven weights' if 'weight' in self.ledger.rows else ''}.",
-                UnboundedWarning,
-                stacklevel=3,
-            )
+    return predictor

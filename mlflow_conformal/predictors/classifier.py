@@ -14,7 +14,8 @@ from mlflow_conformal.core.errors import ConformalError, count, listing
 from mlflow_conformal.core.sources import Columns, LocalRows, SparkRows
 from mlflow_conformal.core.table import Table
 from mlflow_conformal.models.base import Model
-from mlflow_conformal.predictors.base import ConformalPredictor, joined
+from mlflow_conformal.predictors.answering import joined
+from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.predictors.views import ClassView, View
 from mlflow_conformal.scores.classification import UserScore, as_class_score
 from mlflow_conformal.signals.base import Signal

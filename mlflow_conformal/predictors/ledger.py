@@ -10,7 +10,6 @@ import numpy as np
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.calibration import Level, Ranking, Rows
 from mlflow_conformal.core.categories import Categories, positions
-from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.cross import CrossCalibration
 from mlflow_conformal.core.integrals import SignedCalibration
 from mlflow_conformal.core.limits import CATEGORIES, refuse_above
@@ -92,10 +91,19 @@ class Ledger(Part, kind="ledger"):
         return Rows(codes, self._relative(weights))
 
     def level(self, confidence: Fraction, codes: Any) -> Level:
-        """The level at which these categories' tables are read for ``confidence``."""
-        if self.adapted is None or as_level(self.adapted[0]) != confidence:
+        """The level at which these categories' tables are read for ``confidence``.
+
+        Where a stream has moved one level, the others move with it, so that sets stay nested.
+        """
+        if self.adapted is None:
             return confidence
-        return np.asarray(np.append(self.adapted[1], float(confidence))[codes])
+        aim, asked = self.adapted[0], float(confidence)
+        reached = np.append(self.adapted[1], aim)[codes]
+        if asked == aim:
+            return np.asarray(reached)
+        if asked < aim:
+            return np.asarray(reached * asked / aim)
+        return np.asarray(1 - (1 - reached) * (1 - asked) / (1 - aim))
 
     def effective_sizes(self) -> Array:
         """Kish's effective sample size of each category: its rows, if they are unweighted."""

@@ -166,6 +166,15 @@ class Members(Part, kind="members"):
             for part in parts
         )
 
+    def without(self, slot: str) -> "Members":
+        """The same members, with one slot empty."""
+        return Members(
+            [
+                Member(m.model, {k: s for k, s in m.signals.items() if k != slot})
+                for m in self.members
+            ]
+        )
+
     def recategorized(self, measured: Columns) -> "Members":
         """The same members, with a single member's categorizer settled on other rows."""
         first = self.first

@@ -11,7 +11,8 @@ from mlflow_conformal.core.distribution import Distribution, signed_error
 from mlflow_conformal.core.errors import ConformalError, suggestion
 from mlflow_conformal.core.integrals import Bounds
 from mlflow_conformal.core.sources import Columns
-from mlflow_conformal.predictors.base import ConformalPredictor, joined
+from mlflow_conformal.predictors.answering import joined
+from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.predictors.views import RegressionView, View
 from mlflow_conformal.scores.regression import REGRESSION_SCORES, Location, RegressionScore
 from mlflow_conformal.signals.base import Signal

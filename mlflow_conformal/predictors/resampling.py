@@ -113,8 +113,7 @@ def _splits(cv: Any, table: Table, y: Array, groups: Any, seed: int) -> list[tup
     from sklearn.model_selection import GroupKFold, KFold
 
     if groups is not None:
-        named = isinstance(groups, str)
-        groups = table.column(groups) if named else as_vector(groups, "groups", len(y))
+        groups = Categories.of(as_vector(groups, "groups", len(y))).codes
     if not hasattr(cv, "get_n_splits"):
         if isinstance(cv, str):
             raise ConformalError(f"cv must be a number, a splitter or 'oob', not {cv!r}.")
@@ -123,7 +122,14 @@ def _splits(cv: Any, table: Table, y: Array, groups: Any, seed: int) -> list[tup
     with blaming("Splitting the rows"):
         members = cv.get_n_splits(table.source, y, groups)
         limits.refuse_above(members, limits.MEMBERS, "folds", "Ten folds do nearly as well.")
-        return list(cv.split(table.source, y, groups))
+        splits = list(cv.split(table.source, y, groups))
+    if groups is not None and any(
+        np.isin(groups[held], groups[learnt]).any() for learnt, held in splits
+    ):
+        raise ConformalError(
+            f"{type(cv).__name__} puts a group on both sides of a split. Use GroupKFold."
+        )
+    return splits
 
 
 def _guarantee(cv: Any, splits: list[tuple[Array, Array]], rows: int, grouped: bool) -> Guarantee:

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
+import pandas as pd
+
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import as_finite_vector, as_vector, refuse_rows
-from mlflow_conformal.core.errors import blaming
+from mlflow_conformal.core.errors import ConformalError, blaming
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.training import Training
@@ -19,6 +21,8 @@ class Signal(Part):
     ``settle`` sees the calibration rows' measurements, but not their labels.
     """
 
+    # Which of ``difficulty`` and ``weights`` it may be. A difficulty may also be binned.
+    slots: ClassVar[tuple[str, ...]] = ()
     learns: ClassVar[bool] = False
     reads_model: ClassVar[bool] = False
     reads_features: ClassVar[bool] = False
@@ -47,7 +51,7 @@ class Signal(Part):
 
     def finish(self, measured: Array) -> Any:
         """Turn raw values into final ones. By default they must be positive numbers."""
-        name = f"The difficulty or weight {self.describe()}"
+        name = f"The difficulty {self.describe()}"
         values = as_finite_vector(measured, name, len(measured))
         refuse_rows(values <= 0, f"{name} is not positive", "Add a small constant to it.")
         return values
@@ -73,6 +77,8 @@ class Column(Signal, kind="column"):
     Column(name='forecast')
     """
 
+    slots = ("difficulty", "weights")
+
     def __init__(self, name: Any) -> None:
         self.name = name
 
@@ -80,6 +86,8 @@ class Column(Signal, kind="column"):
         return list(self.name) if isinstance(self.name, list | tuple) else [self.name]
 
     def measure(self, batch: Batch) -> Array:
+        if isinstance(self.name, list | tuple):
+            raise ConformalError(f"Only a classifier's model can be several columns: {self.name}.")
         return batch.table.column(self.name)
 
 
@@ -100,6 +108,18 @@ class Function(Signal, kind="function"):
 
     def describe(self) -> str:
         return f"{getattr(self.function, '__name__', type(self.function).__name__)}(X)"
+
+
+def is_function(spec: Any) -> bool:
+    """Whether `Function` can wrap it. A pandas Series has ``apply`` too, but is data."""
+    return not isinstance(spec, Signal | type | pd.Series | pd.DataFrame) and (
+        callable(spec) or hasattr(spec, "apply")
+    )
+
+
+def name_of(spec: Any) -> str:
+    """A wrong argument, as a message names it."""
+    return repr(spec) if isinstance(spec, str | Signal | type) else f"A {type(spec).__name__}"
 
 
 class Prediction(Signal, kind="prediction"):

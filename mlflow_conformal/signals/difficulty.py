@@ -18,7 +18,7 @@ from mlflow_conformal.models.encoding import Encoder
 from mlflow_conformal.models.estimator import EstimatorModel, is_fitted
 from mlflow_conformal.models.training import Training, array_batch, fit_forest, unit_of, unitless
 from mlflow_conformal.models.votes import Summary, spread
-from mlflow_conformal.signals.base import Function, Signal
+from mlflow_conformal.signals.base import Function, Signal, is_function, name_of
 from mlflow_conformal.signals.context import Context
 from mlflow_conformal.signals.neighbours import Neighbours
 
@@ -36,6 +36,7 @@ class Difficulty(Signal):
     default it is a share of the mean: a tenth, or more for the noisier neighbour estimates.
     """
 
+    slots = ("difficulty",)
     beta: float | None
     scale: Scale
 
@@ -228,13 +229,13 @@ DIFFICULTIES: dict[str, type[Difficulty]] = {
 
 def as_signal(spec: Any, slot: str = "difficulty") -> Signal:
     """An unfitted numeric signal from a name, a signal, a callable or an object with ``apply``."""
-    if isinstance(spec, Signal):
-        return spec.fresh()
-    if callable(spec) or hasattr(spec, "apply"):
+    if is_function(spec):
         return Function(spec)
-    if not isinstance(spec, str) or spec not in DIFFICULTIES:
-        raise ConformalError(
-            f"{slot} cannot be {spec!r}. {suggestion(spec, DIFFICULTIES)} "
-            "For a column of the input, use Column(name)."
-        )
-    return DIFFICULTIES[spec]()
+    named = isinstance(spec, str)
+    signal = DIFFICULTIES[spec]() if named and spec in DIFFICULTIES else spec
+    if isinstance(signal, Signal) and slot in signal.slots:
+        return signal.fresh()
+    hint = suggestion(spec, DIFFICULTIES) + " " if named and slot == "difficulty" else ""
+    raise ConformalError(
+        f"{name_of(spec)} cannot serve as {slot}. {hint}For an input column, use Column(name)."
+    )

@@ -9,7 +9,7 @@ from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import MISSING, OTHER, Categories
 from mlflow_conformal.core.checks import as_count, as_floats, refuse_rows
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.signals.base import Column, Function, Prediction, Signal
+from mlflow_conformal.signals.base import Column, Function, Prediction, Signal, is_function, name_of
 from mlflow_conformal.signals.difficulty import as_signal
 
 
@@ -45,7 +45,7 @@ class Groups(Categorizer, kind="groups"):
 
     def attach(self, difficulty: Signal | None) -> None:
         named = isinstance(self.column, str | int | np.integer)
-        self.source_ = Column(self.column) if named else as_signal(self.column, "Groups' column")
+        self.source_ = Column(self.column) if named else as_signal(self.column)
 
     def settle(self, measured: Array) -> None:
         found = Categories.of(measured)
@@ -93,16 +93,15 @@ class Bins(Categorizer, kind="bins"):
     def attach(self, difficulty: Signal | None) -> None:
         n_bins = as_count(self.n_bins, "n_bins")
         limits.refuse_above(n_bins, limits.CATEGORIES, "bins", "Five to twenty are usual.")
-        if self.of == "difficulty":
+        word = self.of if isinstance(self.of, str) else None
+        if word == "difficulty":
             if difficulty is None:
                 raise ConformalError(
                     "Bins('difficulty') needs a difficulty. Name one instead, as in Bins('knn', 5)."
                 )
             self.source_ = difficulty
         else:
-            self.source_ = (
-                Prediction() if self.of == "prediction" else as_signal(self.of, "Bins' of")
-            )
+            self.source_ = Prediction() if word == "prediction" else as_signal(self.of)
 
     def _numbers(self, measured: Array) -> Array:
         name = f"The value that {self.describe()} bins"
@@ -148,12 +147,12 @@ def as_categorizer(spec: Any, difficulty: Signal | None) -> Categorizer:
         categorizer = spec.fresh()
     elif isinstance(spec, Column):
         categorizer = Groups(spec.name)
-    elif not isinstance(spec, Signal | type) and (callable(spec) or hasattr(spec, "apply")):
+    elif is_function(spec):
         categorizer = Groups(spec)
     else:
         raise ConformalError(
-            f"mondrian cannot be {spec!r}. Use Groups(column), Bins(of, n_bins), a callable that "
-            "gives categories, or for a classifier ByClass()."
+            f"{name_of(spec)} cannot serve as mondrian. Use Groups(column), Bins(of, n_bins), a "
+            "callable that gives categories, or for a classifier ByClass()."
         )
     categorizer.attach(difficulty)
     return categorizer

@@ -6,16 +6,40 @@ import numpy as np
 from sklearn.base import clone
 
 from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.checks import generator
+from mlflow_conformal.core.checks import as_finite_vector, generator, refuse_rows
 from mlflow_conformal.core.errors import ConformalError, blaming
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.encoding import Encoder
 from mlflow_conformal.models.estimator import EstimatorModel
-from mlflow_conformal.models.training import Training, array_batch
+from mlflow_conformal.models.training import array_batch
 from mlflow_conformal.signals.base import Signal
 
 _MOST_ROWS = 20_000
 _MOST_ODDS = 1e6
+_NOTHING = 1e-150  # Stands for a weight of zero, so that no share is 0/0.
+
+
+class Weights(Signal, kind="weights"):
+    """The values of another signal, taken for a density ratio."""
+
+    def __init__(self, ratio: Signal) -> None:
+        self.ratio = ratio
+
+    def source(self) -> Signal:
+        return self.ratio
+
+    def settle(self, measured: Array) -> None:
+        if self.finish(measured).max() <= _NOTHING:
+            raise ConformalError(f"The weight {self.describe()} is 0 in every calibration row.")
+
+    def finish(self, measured: Array) -> Array:
+        name = f"The weight {self.describe()}"
+        values = as_finite_vector(measured, name, len(measured))
+        refuse_rows(values < 0, f"{name} is negative", "A density ratio is at least 0.")
+        return np.asarray(np.maximum(values, _NOTHING))
+
+    def describe(self) -> str:
+        return self.ratio.describe()
 
 
 class DensityRatio(Signal, kind="density_ratio"):
@@ -30,9 +54,11 @@ class DensityRatio(Signal, kind="density_ratio"):
         Unlabelled rows from where the model will be used.
     estimator
         An unfitted classifier with ``predict_proba``; by default logistic regression.
+        One of your own learns on a third of the calibration rows, which then give no scores.
     """
 
-    learns = reads_features = True
+    slots = ("weights",)
+    reads_features = True
 
     def __init__(self, target: Any, estimator: Any = None) -> None:
         self.target = target
@@ -41,18 +67,18 @@ class DensityRatio(Signal, kind="density_ratio"):
     def state(self) -> dict[str, Any]:
         return super().state() | {"target": None}
 
-    def learn(self, training: Training) -> None:
+    def contrast(self, source: Batch, seed: int) -> None:
+        """Fit the classifier against calibration rows."""
         from sklearn.linear_model import LogisticRegression
         from sklearn.pipeline import make_pipeline
         from sklearn.preprocessing import StandardScaler
 
         if self.target is None:
             raise ConformalError("A saved DensityRatio has no target rows. Give it new ones.")
-        source = training.batch
         target = Batch(source.table.schema.read(self.target), source.model)
         if len(target) < 2:
             raise ConformalError("DensityRatio needs at least two target rows, and better 100.")
-        rng = generator(training.seed, "density ratio")
+        rng = generator(seed, "density ratio")
         samples = [one.take(rng.permutation(len(one))[:_MOST_ROWS]) for one in (source, target)]
         self.encoder_ = Encoder().fit(samples[0].features)
         X = np.vstack([self.encoder_.transform(sample.features) for sample in samples])
