@@ -109,6 +109,10 @@ class ColumnType(Part, kind="column_type"):
         if self.kind == "boolean":
             return self._booleans(column)
         if self.kind == "text":
+            if str(column.dtype) == self.dtype != "object" and GAP_WORDS.isdisjoint(
+                column.tolist()
+            ):
+                return column
             return self._filled(column, self._texts(column))
         return self._times(column)
 

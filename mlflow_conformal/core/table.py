@@ -204,19 +204,17 @@ class Table:
         if self.schema.columns is None:
             return self.source
         frame = self._select(names)
-        changed = {}
+        result = frame.copy(deep=False)
         spelt: dict[Any, str] = {}
-        for name, dtype in zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True):
+        for place, (name, dtype) in enumerate(
+            zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True)
+        ):
             kind = self.schema.types[name]
-            text = spelt.get(dtype) or spelt.setdefault(dtype, str(dtype))
-            if not kind.accepts(text):
-                changed[name] = kind.conform(frame[name])
-        if not changed:
-            return frame
-        columns = {n: changed[n].array if n in changed else frame[n].array for n in frame.columns}
-        # Series keep the object dtype, which a frame would infer anew from bare arrays.
-        kept = {n: pd.Series(v, dtype=v.dtype, copy=False) for n, v in columns.items()}
-        return pd.DataFrame(kept, copy=False).set_axis(frame.index)
+            if not kind.accepts(spelt.get(dtype) or spelt.setdefault(dtype, str(dtype))):
+                column = frame[name]
+                if (conformed := kind.conform(column)) is not column:
+                    result.isetitem(place, conformed)
+        return result
 
     def numbers(self, names: Sequence[Any] | None = None) -> Any:
         """Like ``data``, but a plain matrix if the columns are all numeric, which is faster."""

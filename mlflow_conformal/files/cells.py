@@ -39,7 +39,7 @@ class Typist:
         return pd.DataFrame({name: columns[name] for name in raw.columns})
 
     def touch_up(self, typed: pd.DataFrame) -> pd.DataFrame:
-        """Of a file with types of its own: read dates that are text, and keep known text as text."""
+        """Of a file with types of its own: read dates that are text, and make asked-for text."""
         changed = {}
         for name, column in typed.items():
             content = pd.api.types.infer_dtype(column, skipna=True)

@@ -34,6 +34,7 @@ class Neighbours:
                 rough, queries[rows], stored, slack[rows], measure, nearest[rows], squares[rows]
             )
 
-        size = _CELLS_A_PIECE // len(stored)
+        # Narrow rows want a piece that stays in the cache; wide ones, a larger matrix product.
+        size = _CELLS_A_PIECE * min(1 + stored.shape[1] // 256, 5) // len(stored)
         across_cores(work, len(queries), size, size)
         return np.sqrt(squares) if measure else np.sort(nearest, axis=1)
