@@ -11,6 +11,7 @@ from sklearn.ensemble import RandomForestClassifier
 import mlflow_conformal as mc
 from benchmarks.problems import Given, N, features, forest
 from benchmarks.timing import close, race, race_header
+from mlflow_conformal.core.errors import count
 
 
 def crepes_variance(
@@ -39,7 +40,7 @@ def run() -> None:
         jobs = [
             ("crepes", partial(peer.predict_int, X_test[:rows], confidence=0.9)) for peer in peers
         ]
-        work = f"500 trees, variance, {rows:,} rows"
+        work = f"500 trees, variance, {count(rows)}"
         race(
             work, partial(ours.predict_interval, X_test[:rows]), jobs, goal, same_centres_and_order
         )
@@ -86,7 +87,7 @@ def _neighbours(width: int) -> None:
     peer = crepes.WrapRegressor(Given().fit()).calibrate(X, y, de=theirs)
     for rows in (1, N):
         race(
-            f"25 neighbours of 4,000, {width:,} columns, {rows:,} rows",
+            f"25 neighbours of 4,000, {width:,} columns, {count(rows)}",
             partial(ours.predict_interval, X_test[:rows]),
             [("crepes", partial(peer.predict_int, X_test[:rows], confidence=0.9))],
             agree=close(1e-6, 0.999),

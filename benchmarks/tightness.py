@@ -6,6 +6,7 @@ Each table is cut into halves and quarters for training, calibration and test, s
 """
 
 import argparse
+import logging
 import warnings
 from pathlib import Path
 
@@ -121,5 +122,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.INFO)
     with warnings.catch_warnings(action="ignore"):
         main()

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from mlflow_conformal.core.errors import ConformalError, suggestion
 from mlflow_conformal.core.table import take
@@ -40,6 +40,10 @@ def _axes(ax: Axes | None, title: str, x: str, y: str) -> Axes:
     return ax
 
 
+def _percent(share: float, _: object) -> str:
+    return f"{round(100 * share, 6) + 0:g}%"
+
+
 def _text(label: object) -> str:
     """A user's label, short and never read as a formula."""
     text = printable(label)
@@ -65,8 +69,8 @@ def coverage(report: "Report", ax: Axes | None) -> Axes:
     )
     ax.axhline(0, color=_GREY, lw=1)
     ax.plot(nominal, observed - nominal, color=_BLUE, label=f"Observed on {len(p):,} rows")
-    ax.xaxis.set_major_formatter(PercentFormatter(1, 0))
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.xaxis.set_major_formatter(_percent)
+    ax.yaxis.set_major_formatter(_percent)
     ax.legend(frameon=False)
     return ax
 
@@ -97,7 +101,7 @@ def groups(report: "Report", ax: Axes | None) -> Axes:
         fontsize=8,
     )
     ax.set_ylim(-len(table), 1)
-    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.xaxis.set_major_formatter(_percent)
     return ax
 
 
@@ -179,7 +183,7 @@ def tradeoff(table: pd.DataFrame, cost: str, level: Fraction, ax: Axes | None) -
     for name, x, y, refuted in zip(*columns, strict=True):
         note = ", refuted" if refuted else "" if np.isfinite(x) else ", unbounded"
         ax.plot(x, y, "x" if refuted else "o", ms=8, label=f" {_text(name)}{note}")
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.yaxis.set_major_formatter(_percent)
     ax.margins(0.15)
     ax.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
@@ -200,6 +204,6 @@ def timeline(history: pd.DataFrame, level: Fraction, ax: Axes | None) -> Axes:
         label, colour = ("Alarm", _RED) if alarm else ("No alarm", _BLUE)
         ax.plot(rows.cumsum()[part.index], part["coverage"], "o", color=colour, ms=5, label=label)
     ax.set_xlim(left=0)
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.yaxis.set_major_formatter(_percent)
     ax.legend(frameon=False)
     return ax

@@ -70,9 +70,8 @@ class ServedPredictor:
             raise RequestError.invalid_parameter_value(str(error)) from error
         columns = {name: self._cells(name, values) for name, values in reply.items()}
         frame = pd.DataFrame(columns, copy=False)
-        frame.columns = pd.Index(
-            list(columns), dtype=object
-        )  # Quicker to encode than pandas' text.
+        # Objects are quicker to encode than pandas' own text.
+        frame.columns = pd.Index(list(columns), dtype=object)
         return frame
 
     def _repaired(self, X: Any) -> Any:

@@ -130,6 +130,7 @@ class EstimatorModel(Model, kind="estimator_model"):
         return f"Pipeline ending in {type(final).__name__}" if head else type(final).__name__
 
     def identity(self) -> Hashable:
+        self.refuse_changes()  # Another adapter's output is about to stand for this one's.
         return id(self.estimator)
 
     def find_classes(self, table: Table, labels: Array) -> Array:

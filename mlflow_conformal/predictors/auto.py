@@ -7,11 +7,10 @@ import numpy as np
 
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import as_level
-from mlflow_conformal.core.errors import ConformalError, listing
+from mlflow_conformal.core.errors import ConformalError, blaming, listing
 from mlflow_conformal.core.sources import Columns, LocalRows, labelled
 from mlflow_conformal.core.table import Schema
 from mlflow_conformal.models.base import Batch, Model
-from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.training import Training
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.predictors.classifier import ConformalClassifier
@@ -56,61 +55,54 @@ def auto_calibrate(
     **options
         Constructor arguments that every candidate must have, such as ``bounds`` or ``mondrian``.
     """
-    level, adapter = as_level(confidence), as_model(model)
-    if options.get("cv") is not None:
-        raise ConformalError(
-            "Choosing a method with cv= would choose and calibrate on the same labels."
-        )
-    shown = labelled(X, y).preview()
-    task, preview = task or _task_of(adapter, shown, options), shown.data
-    kinds: dict[str, Any] = {
-        "regression": ConformalRegressor,
-        "classification": ConformalClassifier,
-    }
-    if task not in kinds or (per_class and task == "regression"):
-        raise ConformalError(
-            "task must be 'regression' or 'classification'; per_class needs the latter."
-        )
-    if per_class and not isinstance(options.setdefault("mondrian", ByClass()), ByClass):
-        raise ConformalError(
-            "per_class makes the classes the categories, so it excludes mondrian=."
-        )
-    if unknown := options.keys() - kinds[task](None).get_params().keys():
-        raise ConformalError(f"A predictor for {task} has no option {listing(unknown)}.")
+    level, adapter, shown = as_level(confidence), as_model(model), labelled(X, y).preview()
+    kind = _kind(task or _task_of(adapter, shown, options), per_class, options)
     # The scout reads every column that any candidate may need.
-    widest = {"difficulty": "knn"} if task == "regression" else {}
-    scout: ConformalPredictor[Any] = kinds[task](adapter, **widest | options)
+    widest = {"difficulty": "knn"} if kind is ConformalRegressor else {}
+    scout: ConformalPredictor[Any] = kind(adapter, **widest | options)
     rows, member = scout.bind(X, y)
     enough = train is not None or len(rows) >= 2 * _FEWEST_ROWS
     training, rows, spent = scout.find_training(rows, train, enough, share=1 / 2)
     if training is None or len(training) < _FEWEST_ROWS:
-        return kinds[task](model, **options).calibrate(X, y, train)
+        return kind(model, **options).calibrate(X, y, train)
 
     def candidate(method: dict[str, Any]) -> tuple[ConformalPredictor[Any], Member]:
-        predictor = kinds[task](model, **method | options)
-        vars(predictor).update(
-            {k: v for k, v in vars(scout).items() if k in ("schema_", "seed_", "classes_")}
-        )
-        return predictor, predictor.new_member(member.model, preview)
+        predictor = scout.replace(**kind(model, **method | options).get_params(deep=False))
+        return predictor, predictor.new_member(member.model, shown.data)
 
-    methods = _methods(task, member.model, level, len(rows))
+    methods = _methods(scout.task, member.model, level, len(rows))
     methods = [{k: v for k, v in method.items() if k not in options} for method in methods]
-    methods = list({repr(method): method for method in methods}.values())
     sample = training.sample(_MOST_ROWS)
     tried: list[tuple[dict[str, Any], str, Array]] = []
-    for method in methods:
+    for method in {repr(method): method for method in methods}.values():
         predictor, judged = candidate(method)
         if not tried or predictor.rows_needed(level) <= len(rows):
             costs = _costs(predictor, judged, sample, level)
             tried.append((method, ", ".join(predictor.method.values()), costs))
     winner, means = _choose(np.array([costs for *_, costs in tried]))
     best, chosen = candidate(tried[winner][0])
-    measure = "interval_score" if task == "regression" else "mean_set_size"
+    measure = "interval_score" if kind is ConformalRegressor else "mean_set_size"
     best.candidates_ = [
         {"method": tried[place][1], measure: float(means[place]), "chosen": place == winner}
         for place in np.argsort(means, kind="stable").tolist()
     ]
     return best.complete(chosen, rows, training, spent)
+
+
+def _kind(task: str, per_class: bool, options: dict[str, Any]) -> Any:
+    """The predictor's class, if it can take these options. ``per_class`` is added to them."""
+    kind = {"regression": ConformalRegressor, "classification": ConformalClassifier}.get(task)
+    if kind is None:
+        raise ConformalError(f"task must be 'regression' or 'classification', not {task!r}.")
+    if options.get("cv") is not None:
+        raise ConformalError("With cv=, the same labels would choose the method and calibrate it.")
+    if per_class and not isinstance(options.setdefault("mondrian", ByClass()), ByClass):
+        raise ConformalError(
+            "per_class makes the classes the categories, so it excludes mondrian=."
+        )
+    if unknown := options.keys() - kind(None).get_params().keys():
+        raise ConformalError(f"A predictor for {task} has no option {listing(unknown)}.")
+    return kind
 
 
 def _choose(costs: Array) -> tuple[int, Array]:
@@ -127,18 +119,24 @@ def _choose(costs: Array) -> tuple[int, Array]:
 
 
 def _task_of(model: Model, rows: LocalRows, options: dict[str, Any]) -> str:
-    if isinstance(model, EstimatorModel) and hasattr(model.estimator, "get_params"):
-        classifies = hasattr(model.estimator, "classes_") or hasattr(
-            model.estimator, "predict_proba"
+    estimator = getattr(model, "estimator", None)
+    if (
+        "classes" in options
+        or hasattr(estimator, "classes_")
+        or hasattr(estimator, "predict_proba")
+    ):
+        return "classification"
+    if hasattr(estimator, "get_params"):
+        return "regression"
+    model.bind(rows.data, ())
+    with blaming("The model"):
+        output = np.asarray(
+            model.predict(Batch(Schema.of(rows.data).read(rows.data).take(slice(20)), model))
         )
-    else:
-        model.bind(rows.data, ())
-        output = model.predict(Batch(Schema.of(rows.data).read(rows.data).take(slice(2)), model))
-        classifies = (
-            np.size(output) > len(output) or rows.y.dtype.kind not in "fiu" or "classes" in options
-        )
-        classifies |= hasattr(getattr(model, "estimator", None), "predict_proba")
-    return "classification" if classifies else "regression"
+    binary = rows.y.dtype.kind not in "fiu" or (
+        np.isin(rows.y, (0, 1)).all() and ((output >= 0) & (output <= 1)).all()
+    )
+    return "classification" if binary or output.size > len(output) else "regression"
 
 
 def _methods(task: str, model: Model, level: Fraction, rows: int) -> list[dict[str, Any]]:
