@@ -261,7 +261,7 @@ class TestMlflowModels:
         models = [LogisticRegression(C=c).fit(X[:200], y[:200]) for c in (1, 0.01)]
         for model in models:
             mlflow.sklearn.log_model(
-                model, name="m", registered_model_name="base", pip_requirements=["six"]
+                model, name="m", registered_model_name="base", pip_requirements=["requests"]
             )
         store.set_registered_model_alias("base", "live", "1")
         classifier = mc.ConformalClassifier("models:/base@live").calibrate(X[200:], y[200:])
@@ -272,7 +272,7 @@ class TestMlflowModels:
         assert isinstance(loaded.members.first.model, EstimatorModel)
         assert loaded.predict_proba(X) == pytest.approx(models[0].predict_proba(X))
         assert not list((tmp_path / "again").rglob("objects.pkl"))
-        assert "six==" in (tmp_path / "again" / "requirements.txt").read_text()
+        assert "requests==" in (tmp_path / "again" / "requirements.txt").read_text()
 
     def test_any_pyfunc_gets_the_input_that_its_signature_wants(self, tmp_path):
         class Rule(mlflow.pyfunc.PythonModel):

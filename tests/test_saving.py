@@ -219,6 +219,8 @@ def test_text_in_any_dtype_and_a_lone_gap(served):
     predictor = mc.ConformalRegressor(house_model(X[:100], y[:100])).calibrate(X[100:], y[100:])
     model, gap = served(predictor), int(np.flatnonzero(X["street"].isna() & X["code"].notna())[0])
     arrow = X.assign(**X[["street", "code"]].convert_dtypes(dtype_backend="pyarrow"))
+    shuffled = X.sample(frac=1, random_state=0)
+    assert np.array_equal(model.predict(shuffled)["prediction"], predictor.predict(shuffled))
     for form in (arrow, X.astype({"street": "category"})):
         assert np.array_equal(model.predict(form)["prediction"], predictor.predict(X))
     assert (

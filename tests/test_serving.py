@@ -59,7 +59,8 @@ def test_every_format_and_batch_gives_the_local_answer(post, predictor):
         [post({"dataframe_records": [row]})[0] for row in records(rows)],
         [post(rows[i : i + 1].to_csv(index=False), "text/csv")[0] for i in range(len(rows))],
     ]
-    assert all(reply == replies[0] for reply in replies)
+    for reply in replies:
+        assert reply == replies[0]
     assert [[row["lower"], row["upper"]] for row in replies[0]] == predictor.predict_interval(
         rows
     ).tolist()
@@ -117,7 +118,7 @@ def test_bad_requests_get_a_400_with_our_message(post, change, params, message):
 
 def test_a_missing_column_is_named(post):
     status, text = post({"dataframe_records": records(X[:1].drop(columns="zone"))})
-    assert (status, "['zone']" in text) == (400, True)
+    assert (status, "'zone'" in text) == (400, True)
 
 
 def test_overlapping_requests_do_not_mix(post):

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import mlflow
 import numpy as np
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema, TensorSpec
 from mlflow.types.schema import AnyType, Array, Map
+from packaging.version import Version
 
 from mlflow_conformal.core.columns import ColumnType
 from mlflow_conformal.core.errors import ConformalError
@@ -15,6 +17,8 @@ from mlflow_conformal.predictors.classifier import ConformalClassifier
 
 # MLflow checks each named column in each request, which past this width outweighs the model.
 _NARROW = 16
+# Older releases refuse CSV requests under AnyType, and can mix up rows if only some columns have it.
+_ANY_TYPE_WORKS = Version(mlflow.__version__).release >= (3, 19)
 _LABEL_TYPES = {bool: DataType.boolean, int: DataType.long, float: DataType.double}
 
 
@@ -46,15 +50,15 @@ def _inputs(
         )
     if schema.columns is None:
         return Schema([TensorSpec(np.dtype(np.float64), (-1, *schema.shape))]) if wanted else None
-    if wanted is None:
-        wide = len(schema.numeric) == len(schema.names) > _NARROW
-        wanted = not wide and all(isinstance(name, str) for name in schema.names)
-    if not wanted:
-        return None
     types = {str(column.name): _input_type(column) for column in schema.columns}
     if threshold_column is not None:
         types.setdefault(threshold_column, AnyType())
-    return Schema([ColSpec(kind, name) for name, kind in types.items()])
+    sound = _ANY_TYPE_WORKS or AnyType() not in types.values()
+    if wanted is None:
+        wide = len(schema.numeric) == len(schema.names) > _NARROW
+        wanted = sound and not wide and all(isinstance(name, str) for name in schema.names)
+    specs = [ColSpec(kind if sound else AnyType(), name) for name, kind in types.items()]
+    return Schema(specs) if wanted else None
 
 
 def _input_type(column: ColumnType) -> Any:
