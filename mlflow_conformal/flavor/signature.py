@@ -17,7 +17,7 @@ from mlflow_conformal.predictors.classifier import ConformalClassifier
 
 # MLflow checks each named column in each request, which past this width outweighs the model.
 _NARROW = 16
-# Older releases refuse CSV requests under AnyType, and can mix up rows if only some columns have it.
+# Older releases refuse CSV under AnyType, and can mix up rows if only some columns have it.
 _ANY_TYPE_WORKS = Version(mlflow.__version__).release >= (3, 19)
 _LABEL_TYPES = {bool: DataType.boolean, int: DataType.long, float: DataType.double}
 
