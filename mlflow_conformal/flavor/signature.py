@@ -57,7 +57,7 @@ def _inputs(
     if wanted is None:
         wide = len(schema.numeric) == len(schema.names) > _NARROW
         wanted = sound and not wide and all(isinstance(name, str) for name in schema.names)
-    specs = [ColSpec(kind if sound else AnyType(), name) for name, kind in types.items()]
+    specs: list[Any] = [ColSpec(kind if sound else AnyType(), name) for name, kind in types.items()]
     return Schema(specs) if wanted else None
 
 
