@@ -90,6 +90,26 @@ def test_classification(cv, n, by_class):
     assert np.array_equal(classifier.predict_set(X[n:], 0.777), p > 0.223)
 
 
+def test_answers_do_not_depend_on_how_rows_are_cut_to_bound_memory(monkeypatch):
+    predictor = mc.ConformalRegressor(LinearRegression(), cv=LeaveOneOut()).fit(*curved(30, 0))
+    X, y = curved(50, 1)
+
+    def answers():
+        d = predictor.predict_distribution(X)
+        found = [
+            predictor.predict_interval(X),
+            predictor.predict_p(X, y),
+            d.cdf(y, 0.5),
+            d.interval(),
+        ]
+        return np.concatenate([*found, d.mean(), d.crps(y), d.values(-1)], axis=None)
+
+    whole = answers()
+    monkeypatch.setattr("mlflow_conformal.predictors.members.PIECE_CELLS", 100)
+    assert len(predictor.members.runs(50)) == 4
+    assert answers() == pytest.approx(whole)
+
+
 def test_a_class_that_a_fold_lacks():
     X, y = probabilities(100, 0, classes=2)
     y[0] = 5

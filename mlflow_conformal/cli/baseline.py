@@ -52,9 +52,9 @@ def baseline(X: pd.DataFrame, y: pd.Series, task: str, seed: int) -> Any:
                 part.to_numpy(float, na_value=np.nan)
                 for _, days in frame.items()
                 for part in (
-                    days.dt.year + days.dt.dayofyear / 367,
+                    days.dt.year + days.dt.day_of_year / 367,
                     days.dt.month,
-                    days.dt.weekday,
+                    days.dt.day_of_week,
                     days.dt.hour,
                 )
             ]

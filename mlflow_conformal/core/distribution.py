@@ -1,5 +1,6 @@
 """Conformal predictive distributions (Vovk, Shen, Manokhin and Xie 2017)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -24,7 +25,7 @@ def clip(values: Array, bounds: Bounds) -> Array:
     return values if bounds == (-np.inf, np.inf) else np.clip(values, *bounds)
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(repr=False, eq=False)
 class Distribution:
     """One predictive distribution for each row. Nothing is computed until it is asked for.
 
@@ -72,7 +73,7 @@ class Distribution:
         level = as_level(p, "A quantile")
         if side not in (None, "lower", "upper"):
             raise ConformalError(f"side must be 'lower' or 'upper', not {side!r}.")
-        return self._reach(level, side or cautious_side(level))
+        return self._reach(level, side or _cautious_side(level))
 
     def interval(self, confidence: float = 0.9) -> Array:
         """Intervals of shape ``(n, 2)`` that leave equal probability in each tail."""
@@ -90,19 +91,55 @@ class Distribution:
     def crps(self, y: Any) -> Array:
         """The continuous ranked probability score; NaN where there are no calibration rows."""
         targets = as_finite(per_row(y, "y", len(self)), "y")
-        return np.asarray(self.table.crps(self.center, self.unit, targets, self.bounds, self.rows))
+        return self._crps(targets)
+
+    def _crps(self, y: Array) -> Array:
+        return np.asarray(self.table.crps(self.center, self.unit, y, self.bounds, self.rows))
 
     def values(self, i: int) -> Array:
         """The points ``C(1) ≤ … ≤ C(q)`` at which row ``i``'s distribution steps up."""
         if not isinstance(i, int | np.integer) or not -len(self) <= i < len(self):
             raise ConformalError(f"There is no row {i} among {count(len(self))}.")
-        code = int(np.broadcast_to(self.rows.codes, len(self))[i])
-        return clip(self.table.points(self.center, self.unit, i % len(self), code), self.bounds)
+        return self._values(i % len(self))
+
+    def _values(self, row: int) -> Array:
+        code = int(np.broadcast_to(self.rows.codes, len(self))[row])
+        return clip(self.table.points(self.center, self.unit, row, code), self.bounds)
 
     def _reach(self, level: Fraction, side: Side) -> Array:
         return clip(self.table.reach(self.center, self.unit, level, side, self.rows), self.bounds)
 
 
-def cautious_side(level: Fraction) -> Side:
+class PiecewiseDistribution(Distribution):
+    """Distributions of more rows than many members' predictions fit in memory for.
+
+    Each question builds the ``piece`` of one run of rows at a time, and so runs the members again.
+    """
+
+    def __init__(self, piece: Callable[[slice], Distribution], runs: list[slice]) -> None:
+        self._piece, self._runs = piece, runs
+
+    def __len__(self) -> int:
+        return int(self._runs[-1].stop)
+
+    def tally(self, t: Any) -> Tally:
+        targets = per_row(t, "The threshold", len(self))
+        parts = [np.broadcast_arrays(*self._piece(run).tally(targets[run])) for run in self._runs]
+        return Tally(*np.concatenate(parts, axis=1))
+
+    def mean(self) -> Array:
+        return np.concatenate([self._piece(run).mean() for run in self._runs])
+
+    def _crps(self, y: Array) -> Array:
+        return np.concatenate([self._piece(run).crps(y[run]) for run in self._runs])
+
+    def _values(self, row: int) -> Array:
+        return self._piece(slice(row, row + 1)).values(0)
+
+    def _reach(self, level: Fraction, side: Side) -> Array:
+        return np.concatenate([self._piece(run)._reach(level, side) for run in self._runs])
+
+
+def _cautious_side(level: Fraction) -> Side:
     """The side on which a quantile errs outwards."""
     return "lower" if 2 * level < 1 else "upper"

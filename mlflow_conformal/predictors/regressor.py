@@ -7,7 +7,7 @@ from sklearn.base import RegressorMixin
 
 from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.checks import as_finite, as_level, as_vector, generator, refuse_rows
-from mlflow_conformal.core.distribution import Distribution, signed_error
+from mlflow_conformal.core.distribution import Distribution, PiecewiseDistribution, signed_error
 from mlflow_conformal.core.errors import ConformalError, suggestion
 from mlflow_conformal.core.integrals import Bounds
 from mlflow_conformal.core.sources import Columns
@@ -109,7 +109,13 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionView], kin
 
     def predict_distribution(self, X: Any) -> Distribution:
         """The conformal predictive distribution of each row."""
-        return self.view(self.schema.read(X)).distribution()
+        table = self.schema.read(X)
+        runs = self.members.runs(len(table))
+        if len(runs) == 1:
+            return self.view(table).distribution()
+        # Copies, so that later changes to the input or to this predictor do not reach the answers.
+        frozen, table = self.replace(), table.take(np.arange(len(table)))
+        return PiecewiseDistribution(lambda run: frozen.view(table.take(run)).distribution(), runs)
 
     def targets(self, y: Array) -> Array:
         values = as_finite(y, "y")
