@@ -19,6 +19,7 @@ from mlflow_conformal.evaluation.outcomes import Outcomes, observe, suffix
 from mlflow_conformal.evaluation.report import Report, examples_of
 from mlflow_conformal.evaluation.validity import SIGNIFICANCE, CoverageLaw, lower_bound
 from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
+from mlflow_conformal.scores.regression import capped
 
 Outcome: TypeAlias = Literal["pass", "fail", "inconclusive"]
 
@@ -229,8 +230,7 @@ def _judge_efficiency(
             f"The champion's coverage ({coverage:.1%} overall) is refuted, so it sets no bar.",
         )
     costs = np.array([one.at("cost", level) for one in (challenger, champion)], np.float64)
-    # An unbounded row costs as much as the worst bounded one: leaving it out would flatter.
-    new, old = np.minimum(costs, costs[np.isfinite(costs)].max(initial=0))
+    new, old = capped(costs)
     excess = new - (1 + margin) * old
     error = excess.std(ddof=1) / np.sqrt(len(excess)) if len(excess) > 1 else np.inf
     beaten = bool(

@@ -15,7 +15,7 @@ from mlflow_conformal.core.table import take
 from mlflow_conformal.evaluation.display import figure, printable
 from mlflow_conformal.evaluation.metrics import ALL, everyone, mix_of
 from mlflow_conformal.evaluation.outcomes import suffix
-from mlflow_conformal.evaluation.validity import CoverageLaw, lower_bound, upper_bound
+from mlflow_conformal.evaluation.validity import SIGNIFICANCE, CoverageLaw, lower_bound, upper_bound
 from mlflow_conformal.predictors.regressor import ConformalRegressor
 
 if TYPE_CHECKING:
@@ -85,7 +85,9 @@ def groups(report: "Report", ax: Axes | None) -> Axes:
     table = table.nsmallest(_MOST_GROUPS, f"coverage_pvalue_{end}").sort_index()
     ax = _axes(ax, title, "Coverage, with its 90% interval", "")
     rates, rows, places = table[f"coverage_{end}"], table["rows"], -np.arange(len(table))
-    colours = np.where(table[f"coverage_pvalue_{end}"] < 0.05 / len(report.groups), _RED, _BLUE)
+    colours = np.where(
+        table[f"coverage_pvalue_{end}"] < SIGNIFICANCE / len(report.groups), _RED, _BLUE
+    )
     ax.hlines(
         places, lower_bound(rates * rows, rows), upper_bound(rates * rows, rows), colours.tolist()
     )

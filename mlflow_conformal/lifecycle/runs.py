@@ -12,7 +12,7 @@ from typing import Any
 
 import mlflow
 import pandas as pd
-from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput, Metric, Param
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.evaluation.report import digest
@@ -62,13 +62,12 @@ class RunLog:
         if replace or _NOTE not in self.client.get_run(self.run_id).data.tags:
             self.client.set_tag(self.run_id, _NOTE, as_markdown(*parts))
 
-    def dataset(self, context: str, fingerprints: Array, used_model: bool = False) -> Dataset:
+    def dataset(self, context: str, fingerprints: Array) -> Dataset:
         """Record some rows by their digest and number. The rows themselves are not logged."""
         profile = json.dumps({"num_rows": len(fingerprints)})
         dataset = Dataset(context, digest(fingerprints), "code", '{"tags": {}}', profile=profile)
-        models = [LoggedModelInput(self.model_id)] if used_model and self.model_id else None
         inputs = [DatasetInput(dataset, [InputTag("mlflow.data.context", context)])]
-        self.client.log_inputs(self.run_id, inputs, models)
+        self.client.log_inputs(self.run_id, inputs)
         return dataset
 
     def metrics(self, values: Mapping[str, float], dataset: Any = None, step: int = 0) -> None:

@@ -79,6 +79,14 @@ class EstimatorModel(Model, kind="estimator_model"):
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
 
+    @staticmethod
+    def bound(estimator: Any, data: Any, classes: Array | None = None) -> "EstimatorModel":
+        """A fitted estimator, ready for rows like ``data``."""
+        model = EstimatorModel(estimator)
+        model.classes_ = classes
+        model.bind(data, ())
+        return model
+
     def bind(self, data: Any, spare: Sequence[Any]) -> None:
         if not is_fitted(self.estimator):
             raise ConformalError(
@@ -253,7 +261,4 @@ class EstimatorModel(Model, kind="estimator_model"):
             fitted = clone(self.estimator).fit(
                 data, y if self.classes_ is None else self.classes_[y]
             )
-        model = EstimatorModel(fitted)
-        model.classes_ = self.classes_
-        model.bind(data, ())
-        return model
+        return EstimatorModel.bound(fitted, data, self.classes_)

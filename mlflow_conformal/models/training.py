@@ -114,10 +114,8 @@ def fit_forest(features: Array, y: Array, seed: int, **options: Any) -> Estimato
     classifies = y.dtype.kind == "i"
     kind = RandomForestClassifier if classifies else RandomForestRegressor
     settings = {"max_features": 0.33, "n_jobs": -1, "random_state": seed} | options
-    model = EstimatorModel(kind(**settings).fit(features, y))
-    model.classes_ = np.arange(y.max() + 1) if classifies else None
-    model.bind(features, ())
-    return model
+    classes = np.arange(y.max() + 1) if classifies else None
+    return EstimatorModel.bound(kind(**settings).fit(features, y), features, classes)
 
 
 def array_batch(features: Array, model: Model) -> Batch:

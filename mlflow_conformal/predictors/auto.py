@@ -17,6 +17,7 @@ from mlflow_conformal.predictors.classifier import ConformalClassifier
 from mlflow_conformal.predictors.members import Member, Members, as_model
 from mlflow_conformal.predictors.regressor import ConformalRegressor
 from mlflow_conformal.scores.classification import CLASS_SCORES
+from mlflow_conformal.scores.regression import capped
 from mlflow_conformal.signals.mondrian import Bins, ByClass
 from mlflow_conformal.signals.quantiles import TreeQuantiles
 from mlflow_conformal.signals.residuals import ResidualQuantiles
@@ -110,8 +111,7 @@ def _choose(costs: Array) -> tuple[int, Array]:
 
     On a small sample the lowest mean is often luck, and the first candidate is usually the best.
     """
-    # A category that half of the sample cannot fill costs as much as the worst bounded row.
-    costs = np.minimum(costs, costs[np.isfinite(costs)].max(initial=0))
+    costs = capped(costs)  # Half of the sample may not fill every category.
     savings = costs[0] - costs
     margins = _STANDARD_ERRORS * savings.std(axis=1) / np.sqrt(costs.shape[1])
     means = costs.mean(axis=1)

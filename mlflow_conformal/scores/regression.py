@@ -84,6 +84,11 @@ def interval_score(intervals: Array, y: Array, confidence: Fraction) -> Array:
     return np.asarray(upper - lower + 2 / float(1 - confidence) * miss)
 
 
+def capped(costs: Array) -> Array:
+    """An unbounded row costs as much as the worst bounded one: leaving it out would flatter."""
+    return np.asarray(np.minimum(costs, costs[np.isfinite(costs)].max(initial=0)))
+
+
 REGRESSION_SCORES = {
     "absolute": RegressionScore(),
     "signed": RegressionScore(two_sided=True),

@@ -202,13 +202,13 @@ class ModelDifficulty(Difficulty, kind="model_difficulty"):
             self.model_ = fit_forest(X, targets, training.seed, min_samples_leaf=10)
             return
         with blaming("Fitting the error model"):
-            self.model_ = EstimatorModel(clone(self.estimator).fit(X, targets))
-        self.model_.bind(X, ())
+            fitted = clone(self.estimator).fit(X, targets)
+        self.model_ = EstimatorModel.bound(fitted, X)
 
     def measure(self, batch: Batch) -> Array:
         if not hasattr(self, "model_"):
-            self.model_, self.context_, self.unit_ = EstimatorModel(self.estimator), None, 1.0
-            self.model_.bind(batch.table.data(), ())
+            self.context_, self.unit_ = None, 1.0
+            self.model_ = EstimatorModel.bound(self.estimator, batch.table.data())
         if len(batch) == 0:
             return np.zeros(0)
         if self.context_ is None:

@@ -88,9 +88,7 @@ class DensityRatio(Signal, kind="density_ratio"):
             fitted = clone(default if self.estimator is None else self.estimator).fit(
                 X.astype(float), y
             )
-        self.model_ = EstimatorModel(fitted)
-        self.model_.classes_ = np.arange(2)
-        self.model_.bind(X, ())
+        self.model_ = EstimatorModel.bound(fitted, X, np.arange(2))
         self.target = None
 
     def measure(self, batch: Batch) -> Array:
