@@ -13,8 +13,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from sklearn.ensemble import RandomForestRegressor
-from synthetic import forecasts, house_model, houses, probabilities
+from sklearn.ensemble import GradientBoostingRegressor, RandomForestRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from synthetic import curved, forecasts, house_model, houses, probabilities
 
 import mlflow_conformal as mc
 from mlflow_conformal.cli import project
@@ -414,3 +416,25 @@ def test_every_entry_point_is_a_valid_command_line(tmp_path):
         name, *words = entry["command"].format(**values).split()[3:]
         parsed = main.commands[name].make_context(name, project.arguments(words)).params
         assert entry["parameters"].keys() <= parsed.keys()
+
+
+@pytest.mark.parametrize(
+    ("estimator", "votes"),
+    [
+        (GradientBoostingRegressor(n_estimators=10), False),
+        (make_pipeline(StandardScaler(), RandomForestRegressor(10)), True),
+    ],
+)
+def test_compare_tries_the_variance_only_of_models_with_votes(cli, estimator, votes):
+    X, y = curved(800, 0)
+    X = pd.DataFrame(X).add_prefix("x")
+    mlflow.sklearn.save_model(
+        estimator.fit(X[:200], y[:200]),
+        "given",
+        serialization_format="cloudpickle",
+        pip_requirements=[],
+    )
+    X.assign(y=y)[200:].to_csv("rows.csv", index=False)
+    result = cli("compare", "rows.csv", "--target", "y", "--model", "./given", "--json")
+    names = [line["name"] for line in json.loads(result.stdout)["table"]]
+    assert ("difficulty=variance" in names) == votes

@@ -160,10 +160,7 @@ class Workbench:
     @property
     def has_votes(self) -> bool:
         """Whether the model is an ensemble."""
-        return (
-            self.given is None
-            or len(getattr(getattr(self.given, "estimator", None), "estimators_", ())) > 1
-        )
+        return self.given is None or self.given.has_votes
 
     @cached_property
     def _features(self) -> list[str]:

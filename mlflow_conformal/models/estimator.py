@@ -195,9 +195,10 @@ class EstimatorModel(Model, kind="estimator_model"):
 
     @property
     def has_votes(self) -> bool:
-        members = getattr(self.final, "estimators_", None)
+        final = _split(self.estimator)[1]  # It may be asked before ``bind``.
+        members = getattr(final, "estimators_", None)
         library = sys.modules.get("sklearn.ensemble")
-        stacked = library and isinstance(self.final, library.StackingClassifier)
+        stacked = library and isinstance(final, library.StackingClassifier)
         return isinstance(members, list) and len(members) > 1 and not stacked
 
     def run(
