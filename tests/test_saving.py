@@ -197,8 +197,8 @@ def test_damage_is_refused_by_name(pickled, name, harm):
 
 
 def test_a_newer_format_is_refused(pickled):
-    (pickled / DATA / "manifest.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(mc.ConformalError, match="format_version 2"):
+    (pickled / DATA / "manifest.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(mc.ConformalError, match="format_version 99"):
         mc.load_model(pickled)
 
 

@@ -1,6 +1,6 @@
 """The base of every object that a saved model describes in its manifest."""
 
-import copy
+import inspect
 from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator
@@ -33,9 +33,11 @@ class Part(BaseEstimator):  # type: ignore[misc]
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> Self:
-        """The inverse of ``state``."""
+        """The inverse of ``state``. Parameters that were added since take their defaults."""
+        parameters = inspect.signature(cls.__init__).parameters.values()
+        defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
         part = cls.__new__(cls)
-        part.__dict__.update(state)
+        part.__dict__.update(defaults | state)
         part.prepare()
         return part
 
@@ -48,7 +50,7 @@ class Part(BaseEstimator):  # type: ignore[misc]
 
     def replace(self, **state: Any) -> Self:
         """A copy with some attributes changed."""
-        part = copy.copy(self)
-        part.__dict__.update(state)
+        part = type(self).__new__(type(self))
+        part.__dict__.update(vars(self) | state)
         part.prepare()
         return part

@@ -16,6 +16,7 @@ from mlflow_conformal.flavor.requirements import requirements
 from mlflow_conformal.flavor.signature import signature_of
 from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
 from mlflow_conformal.storage import archive
+from mlflow_conformal.storage.migrations import FORMAT_VERSION
 
 PACKAGE = Path(__file__).parents[1]
 DATA = f"data/{FLAVOR_NAME}"
@@ -44,7 +45,8 @@ def save_model(
     predictor, path
         What to save, and where.
     confidence
-        The level of requests that name none: 0.9, or that of the stream which adapted it.
+        The level of requests that name none: 0.9, or that for which `auto_calibrate` chose the
+        method or a stream adapted it.
     threshold_column
         An input column of per-row thresholds, answered first in ``p_below`` and ``p_above``.
     input_schema
@@ -53,8 +55,7 @@ def save_model(
     input_example, code_paths, pip_requirements, extra_pip_requirements, metadata, mlflow_model
         As in MLflow's own flavours. Requirements are lists of strings.
     """
-    adapted = as_predictor(predictor).ledger.adapted
-    default = 0.9 if adapted is None else adapted[0]
+    default = as_predictor(predictor).default_confidence
     if isinstance(pip_requirements, str) or isinstance(extra_pip_requirements, str):
         raise ConformalError("Give requirements as a list of strings, such as ['rdkit==2024.9.6'].")
     options: dict[str, Any] = {
@@ -72,7 +73,7 @@ def save_model(
     model.add_flavor(
         FLAVOR_NAME,
         data=DATA,
-        format_version=archive.FORMAT_VERSION,
+        format_version=FORMAT_VERSION,
         task=predictor.task,
         guarantee=predictor.guarantee.value,
         calibration_id=predictor.calibration_id,

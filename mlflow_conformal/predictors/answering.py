@@ -42,6 +42,7 @@ class Answering(Part, Generic[V]):
     ledger_: Ledger
     guarantee_: str
     seed_: int
+    confidence_ = 0.9
     by_class_ = False
     candidates_: list[dict[str, Any]] | None = None
 
@@ -106,6 +107,11 @@ class Answering(Part, Generic[V]):
     def calibration_id(self) -> str:
         """A hash of the calibration scores. Served answers carry it."""
         return self.ledger.id
+
+    @property
+    def default_confidence(self) -> float:
+        """The level that it is served at, unless it is saved with another."""
+        return self.confidence_ if self.ledger.adapted is None else self.ledger.adapted[0]
 
     @property
     def candidates(self) -> pd.DataFrame | None:

@@ -19,6 +19,7 @@ from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.training import Training, grown_on
 from mlflow_conformal.predictors import resampling
 from mlflow_conformal.predictors.answering import Answering, V
+from mlflow_conformal.predictors.inputs import schema_to_keep
 from mlflow_conformal.predictors.ledger import Ledger
 from mlflow_conformal.predictors.members import Member, Members, as_model
 from mlflow_conformal.signals.base import Signal
@@ -159,6 +160,7 @@ class ConformalPredictor(Answering[V]):
         self.refuse_training_rows(observed["fingerprint"], observed["y"], spent)
         member.settle(observed)
         self.ledger_ = self.record(member.finish(observed), spent)
+        self.schema_ = schema_to_keep(self.schema_, member, rows.preview().data)
         self.guarantee_ = (
             Guarantee.FINITE_SAMPLE if ratio is None else Guarantee.APPROXIMATE
         ).value
@@ -284,6 +286,7 @@ class ConformalPredictor(Answering[V]):
             fitted.readings, table.take(fitted.rows), targets[fitted.rows]
         )
         draft.ledger_.spent = fingerprints(table, targets)
+        draft.schema_ = schema_to_keep(draft.schema_, fitted.members.first, rows.data)
         return self.adopt(draft)
 
 

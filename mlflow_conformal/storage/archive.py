@@ -13,12 +13,12 @@ import numpy as np
 
 from mlflow_conformal.core.errors import ConformalError, blaming
 from mlflow_conformal.core.version import __version__
-from mlflow_conformal.models.pyfunc import ModelFolder
+from mlflow_conformal.models.folder import ModelFolder
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.storage import pickles
 from mlflow_conformal.storage.codec import Contents
+from mlflow_conformal.storage.migrations import FORMAT_VERSION, migrate_pickled
 
-FORMAT_VERSION = 1
 CODE_SWITCH = "MLFLOW_ALLOW_MODEL_CODE_EXECUTION"
 PICKLE_SWITCH = "MLFLOW_ALLOW_PICKLE_DESERIALIZATION"
 
@@ -65,13 +65,15 @@ def write(
 
 def read(folder: Path) -> tuple[ConformalPredictor[Any], dict[str, Any]]:
     """The predictor and its options. Every file is verified before any is loaded."""
-    manifest, contents = _verified_manifest(folder), Contents()
+    manifest = _verified_manifest(folder)
+    contents = Contents(manifest["format_version"])
     with np.load(folder / _ARRAYS, allow_pickle=False) as arrays:
         contents.arrays = [arrays[f"arr_{number}"] for number in range(len(arrays))]
     if _OBJECTS in manifest["files"]:
         require_switches(f"pickled objects ({_OBJECTS})", CODE_SWITCH, PICKLE_SWITCH)
         with (folder / _OBJECTS).open("rb") as file, blaming(f"Loading {_OBJECTS}"):
             contents.objects = pickle.load(file)
+        migrate_pickled(contents.objects, contents.version, set())
     for number in range(manifest["nested_models"]):
         require_switches("a nested MLflow model", CODE_SWITCH)
         with blaming("Loading the nested MLflow model"):
@@ -101,10 +103,10 @@ def _verified_manifest(folder: Path) -> dict[str, Any]:
         raise _damaged(_MANIFEST, "is missing") from None
     except (ValueError, KeyError, TypeError):
         raise _damaged(_MANIFEST, "cannot be read") from None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ConformalError(
             f"The model has format_version {version!r}, and mlflow-conformal {__version__} reads "
-            f"format {FORMAT_VERSION}. Upgrade the package to load a newer format."
+            f"formats up to {FORMAT_VERSION}. Upgrade the package to load a newer format."
         )
     if manifest.pop("checksum", None) != _hash_json(manifest):
         raise _damaged(_MANIFEST, "was altered")

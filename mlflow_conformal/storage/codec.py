@@ -11,16 +11,18 @@ import pandas as pd
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.parts import Part
-from mlflow_conformal.models.pyfunc import ModelFolder
+from mlflow_conformal.models.folder import ModelFolder
 
 # Importing the predictors registers every kind of part.
 from mlflow_conformal.predictors import classifier, regressor  # noqa: F401
+from mlflow_conformal.storage.migrations import FORMAT_VERSION, migrated
 
 
 @dataclass
 class Contents:
-    """What the tree points to, by position."""
+    """What the tree points to, by position, and the format that it is in."""
 
+    version: int = FORMAT_VERSION
     arrays: list[Array] = field(default_factory=list)
     folders: list[ModelFolder] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)
@@ -89,6 +91,7 @@ class Contents:
                 f"The model has an unknown part, {body['kind']!r}. Upgrade this package."
             )
         state = {name: self.decode(item) for name, item in body["state"].items()}
+        state = migrated(body["kind"], state, self.version)
         self.parts.append(Part.kinds[body["kind"]].restore(state))
         return self.parts[-1]
 
