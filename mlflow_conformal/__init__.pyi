@@ -1,6 +1,7 @@
 from .cli.server import serving as serving
 from .core.distribution import Distribution as Distribution
 from .core.errors import ConformalError as ConformalError
+from .core.errors import PremiseWarning as PremiseWarning
 from .core.errors import UnboundedWarning as UnboundedWarning
 from .core.guarantee import Guarantee as Guarantee
 from .core.version import __version__ as __version__

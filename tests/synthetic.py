@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy.signal import lfilter
 from scipy.special import softmax
 
 import mlflow_conformal as mc
@@ -73,6 +74,30 @@ def houses(n, seed):
     value = X["area"] + 9 * X["rooms"] + 30 * X["garden"] + 40 * (X["code"] == "007")
     value += 25 * X["street"].isna() + 20 * (X["zone"] == "a")
     return X, (value + X["area"] / 10 * rng.normal(size=n)).to_numpy(float)
+
+
+def patients(number, seed, visits=10):
+    """Visits of patients, each of whom has a level of their own that their age gives away."""
+    rng = np.random.default_rng(seed)
+    who = np.repeat(np.arange(number), visits)
+    X = pd.DataFrame(
+        {
+            "patient": [f"P{seed}-{one}" for one in who],
+            "age": rng.uniform(20, 80, number)[who],
+            "weight": rng.normal(75, 10, number)[who],
+            "dose": rng.uniform(size=len(who)),
+        }
+    )
+    return X, 3 * X["dose"].to_numpy() + rng.normal(0, 2, number)[who] + rng.normal(
+        0, 0.5, len(who)
+    )
+
+
+def autoregressive(n, seed, memory=0.9, noise=1.0):
+    """Like ``gaussian``, but each error keeps a share of the one before."""
+    rng = np.random.default_rng(seed)
+    h, shocks = rng.normal(size=n), rng.normal(size=n + 500) * np.sqrt(1 - memory**2)
+    return pd.DataFrame({"h": h}), h + noise * lfilter([1], [1, -memory], shocks)[500:]
 
 
 def house_model(X, y):

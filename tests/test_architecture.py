@@ -18,6 +18,7 @@ LAYERS = [
     "scores",
     "models",
     "signals",
+    "premises",
     "predictors",
     "online",
     "evaluation",

@@ -336,11 +336,6 @@ class TestReusedRows:
         with pytest.warns(UserWarning, match="used for calibration"):
             mc.evaluate(plain(), *gaussian(2000, 0))
 
-    def test_calibrating_a_forest_on_its_training_rows_warns(self):
-        X, y = curved(200, 0)
-        with pytest.warns(UserWarning, match="trained on these very rows"):
-            mc.ConformalRegressor(RandomForestRegressor(5).fit(X, y)).calibrate(X, y)
-
 
 def test_ends_never_cross():
     X, y = forecasts(500, 0)

@@ -170,7 +170,8 @@ def test_a_registered_pipeline_is_calibrated_with_its_own_types(cli):
     local = mc.ConformalRegressor(model, difficulty="model").calibrate(
         X[300:600], y[300:600], (X[:300], y[:300])
     )
-    assert facts["calibration_id"] == local.calibration_id
+    loaded = mc.load_model(facts["model_uri"])
+    assert np.array_equal(loaded.predict_interval(X), local.predict_interval(X))
 
 
 @pytest.mark.parametrize(

@@ -145,9 +145,27 @@ def test_weights_restore_coverage_under_covariate_shift():
     assert_near(rates["learnt"], 0.88, 0.93)
     assert predictor.guarantee == "approximate"
     assert 100 < mc.evaluate(predictor, X_new, y_new).metrics["effective_sample_size"] < 600
-    with pytest.warns(UserWarning, match="weights are dropped"):
-        renewed = predictor.recalibrated(*rows(3000, 1, rng))
+    with pytest.raises(mc.ConformalError, match="population='source'"):
+        predictor.recalibrated(*rows(3000, 0, rng))
+    kept = predictor.recalibrated(*rows(3000, 0, rng), population="source")
+    assert kept.guarantee == "approximate"
+    assert covered(kept, *rows(3000, 1, rng)).mean() == pytest.approx(0.9, abs=0.04)
+    renewed = predictor.recalibrated(*rows(3000, 1, rng), population="target")
     assert covered(renewed, *rows(3000, 1, rng)).mean() == pytest.approx(0.9, abs=0.025)
+
+
+@pytest.mark.parametrize("width", [2, 12])
+def test_learnt_weights_follow_a_change_of_spread(width):
+    def rows(n, spread, rng):
+        X = rng.normal(size=(n, width)) * np.append([spread, spread], np.ones(width - 2))
+        return X, (0.2 + np.abs(X[:, :2]).sum(axis=1)) * rng.normal(size=n)
+
+    rates = []
+    for rng in map(np.random.default_rng, range(10)):
+        new, ratio = rows(2000, 1.5, rng), mc.DensityRatio(rows(1000, 1.5, rng)[0])
+        predictor = mc.ConformalRegressor(lambda X: 0 * X[:, 0], weights=ratio)
+        rates.append(covered(predictor.calibrate(*rows(1000, 1, rng)), *new).mean())
+    assert np.mean(rates) >= 0.875
 
 
 def test_a_weight_of_zero_leaves_a_row_out():

@@ -10,7 +10,7 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OrdinalEncoder
 
-from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.premises.columns import is_row_number
 
 # Leaves grow with the table and the classes, so that the saved forest stays small.
 _CELLS_A_TREE = 200_000
@@ -18,24 +18,27 @@ _LEAVES_A_TREE = 20_000
 
 
 def usable_columns(X: pd.DataFrame) -> list[str]:
-    """All columns but nested ones, and text that is different in nearly every row."""
-    usable = [
+    """All columns but nested ones, row numbers, and text that differs in nearly every row."""
+    return [
         name
         for name, column in X.items()
-        if types.is_numeric_dtype(column)
+        if (types.is_numeric_dtype(column) and not is_row_number(name, column))
         or types.is_datetime64_any_dtype(column)
-        or (column.map(types.is_scalar).all() and column.nunique() <= max(0.9 * len(X), 20))
+        or (
+            not types.is_numeric_dtype(column)
+            and column.map(types.is_scalar).all()
+            and column.nunique() <= max(0.9 * len(X), 20)
+        )
     ]
-    if not usable:
-        raise ConformalError("No column can serve as a feature. Train a model and pass --model.")
-    return usable
 
 
-def baseline(X: pd.DataFrame, y: pd.Series, task: str, seed: int) -> Any:
+def baseline(
+    X: pd.DataFrame, y: pd.Series, task: str, seed: int, trees: int = 100, least_leaf: int = 1
+) -> Any:
     """An unfitted random forest, behind an encoder if the table has text or dates."""
     classes = y.nunique() if task == "classification" else 1
-    leaf = max(1, len(X) // _LEAVES_A_TREE, len(X) * classes // _CELLS_A_TREE)
-    options = {"min_samples_leaf": leaf, "n_jobs": -1, "random_state": seed}
+    leaf = max(least_leaf, len(X) // _LEAVES_A_TREE, len(X) * classes // _CELLS_A_TREE)
+    options = {"n_estimators": trees, "min_samples_leaf": leaf, "n_jobs": -1, "random_state": seed}
     if task == "classification":
         forest = RandomForestClassifier(**options)
     else:

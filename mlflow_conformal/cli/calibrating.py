@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import warnings
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,20 @@ from mlflow_conformal.cli.methods import Method, read_variants, usual_variants
 from mlflow_conformal.cli.tables import pop_file_options, read_labelled
 from mlflow_conformal.cli.workbench import Workbench
 from mlflow_conformal.core.checks import as_level
-from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.fingerprints import fingerprints
-from mlflow_conformal.core.sources import labelled
+from mlflow_conformal.core.errors import ConformalError, UnboundedWarning
 from mlflow_conformal.evaluation.description import describe
 from mlflow_conformal.evaluation.display import as_text
-from mlflow_conformal.evaluation.gate import refuse_seen_rows
-from mlflow_conformal.evaluation.outcomes import as_levels, suffix
+from mlflow_conformal.evaluation.outcomes import as_levels, observe
+from mlflow_conformal.evaluation.premises import refuse_seen_rows
 from mlflow_conformal.evaluation.report import Report, evaluate
 from mlflow_conformal.flavor.connection import require_server
 from mlflow_conformal.flavor.loading import load
 from mlflow_conformal.lifecycle import comparison
 from mlflow_conformal.lifecycle.runs import RunLog, in_run
 from mlflow_conformal.lifecycle.tracking import log_model
+from mlflow_conformal.premises.sample import Sample
+
+_DEPENDENCE = ("time", "entity", "independent")
 
 
 def _connect(experiment: str | None, register: str | None) -> None:
@@ -84,25 +86,22 @@ def calibrate(
         console,
         file_options=pop_file_options(options),
         named=method.columns(),
+        refits=method.cv is not None,
         threshold_column=threshold_column,
         **options,
     )
-    predictor = bench.calibrate(method, levels[0], shift)
+    with warnings.catch_warnings(action="ignore", category=UnboundedWarning):  # Said below.
+        predictor = bench.calibrate(method, levels[0], shift)
     X, y, groups = bench.test_rows()
     with console.step("Evaluating and logging"):
-        report = evaluate(predictor, X, y, levels, groups)
-        refuse_seen_rows(predictor, report.outcomes.columns["fingerprint"])
+        report = evaluate(predictor, X, y, levels, groups, **bench.declared("test"))
+        refuse_seen_rows(report.outcomes)
         flags = {"data": bench.data.name, "target": bench.target, "seed": bench.seed}
         facts = _log(
             report, register, bench.target, flags, threshold_column=threshold_column, plots=plots
         )
     for level in as_levels(levels):
-        if share := report.metrics[f"unbounded_rate_{suffix(level)}"]:
-            needed = describe(predictor, float(level)).rows_needed
-            console.note(
-                f"Warning: {share:.1%} of the test rows are unbounded at {suffix(level)}%, which "
-                f"needs {needed} calibration rows in each category. See `inspect`."
-            )
+        predictor.warn_of_small_categories(level)
     method_line = describe(predictor).summary
     tried = (
         [] if predictor.candidates is None else [f"Methods tried:{as_text(predictor.candidates)}"]
@@ -114,6 +113,7 @@ def calibrate(
         **facts,
         task=predictor.task,
         guarantee=report.guarantee,
+        assumptions=report.assumptions,
         calibration_id=predictor.calibration_id,
         metrics=report.finite_metrics,
     )
@@ -140,23 +140,25 @@ def compare(
     if saved and len(saved) == len(specs):  # Nothing to calibrate, so every row is a test row.
         data = options["test"] or options["data"]
         X, y = read_labelled(next(iter(saved.values())), list(predictors.values()), data, options)
-        groups = options["groups"]
+        groups, declared = options["groups"], {name: options[name] for name in _DEPENDENCE}
     else:
         named = [
             name for spec in specs.values() if isinstance(spec, Method) for name in spec.columns()
         ]
-        bench = Workbench(console, file_options=pop_file_options(options), named=named, **options)
+        refits = any(isinstance(spec, Method) and spec.cv for spec in specs.values())
+        bench = Workbench(
+            console, file_options=pop_file_options(options), named=named, refits=refits, **options
+        )
         for name, spec in (specs or usual_variants(str(bench.task), bench.has_votes)).items():
             if isinstance(spec, Method):
                 console.note(f"Variant {name}")
                 predictors[name] = bench.calibrate(spec, confidence)
-        X, y, groups = bench.test_rows()
+        (X, y, groups), declared = bench.test_rows(), bench.declared("test")
     for name, predictor in predictors.items():
-        refuse_seen_rows(
-            predictor, fingerprints(*predictor.read(labelled(X, y).local())), f"{name}'s "
-        )
+        [outcomes] = observe([predictor], Sample.of(X, y), [as_level(confidence)], thrifty=True)
+        refuse_seen_rows(outcomes, f"{name}'s ")
     with console.step(f"Comparing {len(predictors)} predictors"):
-        result = comparison.compare(predictors, X, y, confidence, groups)
+        result = comparison.compare(predictors, X, y, confidence, groups, **declared)
     facts, steps = {}, []
     if register and result.best:
         facts = _log(result.reports[result.best], register, target, {"variant": result.best})

@@ -44,22 +44,32 @@ _file_options = _together(
     click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y, if ambiguous."),
     click.option("--sheet", help="The sheet of a workbook that has several."),
 )
+_dependence = _together(
+    click.option("--time", metavar="COL", help="The column of time, if the rows follow time."),
+    click.option("--entity", metavar="COL", help="The column of patients, shops or the like."),
+    click.option("--independent", is_flag=True, help="Declare the rows independent."),
+)
 _labelled = _together(
     click.argument("uri"),
     click.argument("data", type=_FILE),
     click.option("--target", metavar="COL", help="The label column.  [default: that of calibrate]"),
+    _dependence,
 )
 _workbench = _together(
     click.argument("data", type=_FILE),
     click.option("--target", required=True, metavar="COL", help="The label column."),
     click.option(
-        "--model", metavar="URI", help="An MLflow model, or column:NAME.  [default: train a forest]"
+        "--model",
+        metavar="URI",
+        help="An MLflow model, or column:NAME,…  [default: train a forest]",
     ),
     click.option("--test", type=_FILE, help="Rows to evaluate on.  [default: hold out a quarter]"),
     click.option("--train", type=_FILE, help="The model's training rows."),
     click.option(
         "--task", type=click.Choice(["regression", "classification"]), help="[default: inferred]"
     ),
+    click.option("--classes", metavar="A,B,…", help="The labels of the model's columns, in order."),
+    _dependence,
     click.option("--drop", multiple=True, metavar="COL", help="Leave this column out."),
     click.option("--text", multiple=True, metavar="COL", help="Read this column as text."),
     click.option("--min", "low", type=float, help="The least possible target."),
@@ -265,6 +275,11 @@ def check(**options: Any) -> None:
 )
 @click.option(
     "--adapt", default=0.0, metavar="STEP", help="Adapt the level row by row; 0.005 is usual."
+)
+@click.option(
+    "--population",
+    type=click.Choice(["source", "target"]),
+    help="For a model with weights: where the rows are from.",
 )
 @click.option("--register", metavar="NAME", help="[default: the parent's name]")
 @_file_options

@@ -8,6 +8,7 @@ import yaml
 from sklearn.model_selection import LeaveOneOut
 
 from mlflow_conformal.core.errors import ConformalError, blaming, suggestion
+from mlflow_conformal.files.reading import Reader
 from mlflow_conformal.predictors.resampling import Bootstrap
 from mlflow_conformal.signals.base import Column
 from mlflow_conformal.signals.difficulty import KNNDifficulty
@@ -20,6 +21,15 @@ _COLUMN = "column:"
 def column_or(spec: str) -> Any:
     """A `Column` for ``column:NAME``; anything else as it is."""
     return Column(spec.removeprefix(_COLUMN)) if spec.startswith(_COLUMN) else spec
+
+
+def model_of(spec: str, path: Path, file_options: dict[str, Any]) -> Any:
+    """Like ``column_or``, but commas separate a classifier's columns, unless one is so named."""
+    model = column_or(spec)
+    if not isinstance(model, Column) or "," not in model.name:
+        return model
+    header = next(Reader(**file_options).chunks(path)).columns
+    return model if model.name in header else Column(model.name.split(","))
 
 
 def _number(text: object, flag: str, example: str) -> int:

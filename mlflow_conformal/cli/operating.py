@@ -115,5 +115,6 @@ def inspect(console: Console, uri: str, confidence: float | None) -> None:
         model_uri=uri,
         **description.settings | standing | {"confidence": served.confidence},
         stores=description.discloses,
+        assumptions=description.assumptions,
         categories=description.categories,
     )

@@ -1,6 +1,7 @@
 """Read a file for a model that already exists, with that model's own column types."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,13 @@ def label_type(target: str, classes: Any) -> dict[str, ColumnType]:
     if classes is not None and isinstance(classes.tolist()[0], str):
         return {target: ColumnType(target, "text", "", fragile=classes.tolist())}
     return kinds([target], "float" if classes is None else "label")
+
+
+def sample_types(named: dict[str, str]) -> dict[str, ColumnType]:
+    """An entity is read as a label, and a time as whatever it holds."""
+    return {
+        name: ColumnType(name, "label" * (role == "entity"), "") for role, name in named.items()
+    }
 
 
 def as_spelt(names: Iterable[str], predictor: ConformalPredictor[Any]) -> list[str]:
@@ -67,7 +75,16 @@ def read_labelled(
     predictor = loaded.predictor
     groups = as_spelt(options.get("groups", ()), predictor)
     extra = kinds(groups, "label") | label_type(target, getattr(predictor, "classes_", None))
-    table = reader_for([*others, predictor], extra, **pop_file_options(options)).read(data)
+    flagged = {role: options[role] for role in ("time", "entity") if options.get(role)}
+    declared = flagged or options.get("independent")
+    named = {} if declared else predictor.sample_columns_ or {}
+    named = dict(zip(flagged, as_spelt(flagged.values(), predictor), strict=True)) or named
+    extra |= sample_types(named)
+    reader = reader_for([*others, predictor], extra, **pop_file_options(options))
+    table = replace(reader, infer_dates="time" in named).read(data)
+    options |= {role: table[name] for role, name in named.items()}
     if "groups" in options:
         options["groups"] = {name: table[name] for name in groups}
-    return features(predictor, table.drop(columns=target), set(groups) - {target}), table[target]
+    return features(
+        predictor, table.drop(columns=target), {*groups, *named.values()} - {target}
+    ), table[target]

@@ -1,5 +1,6 @@
 """A table cut into training, calibration and test rows, with the model to calibrate."""
 
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,23 +13,26 @@ from pandas.api import types
 from mlflow_conformal.cli import given
 from mlflow_conformal.cli.baseline import baseline, usable_columns
 from mlflow_conformal.cli.console import Console
-from mlflow_conformal.cli.methods import Method, column_or
-from mlflow_conformal.cli.tables import kinds
-from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.cli.methods import Method, model_of
+from mlflow_conformal.cli.structure import ROW_ORDER, find_structure
+from mlflow_conformal.cli.tables import kinds, sample_types
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.categories import Categories, spell
 from mlflow_conformal.core.checks import as_finite, generator, refuse_rows
 from mlflow_conformal.core.columns import GAP_WORDS, ColumnType
 from mlflow_conformal.core.errors import ConformalError, blaming, count, listing
+from mlflow_conformal.core.sources import LocalRows
 from mlflow_conformal.core.table import Schema
 from mlflow_conformal.files.reading import TYPED_FORMATS, Reader, format_of
 from mlflow_conformal.models.base import Model
-from mlflow_conformal.models.estimator import EstimatorModel
+from mlflow_conformal.models.tasks import infer_task
 from mlflow_conformal.predictors.auto import auto_calibrate
 from mlflow_conformal.predictors.classifier import ConformalClassifier
 from mlflow_conformal.predictors.members import as_model
 from mlflow_conformal.predictors.regressor import ConformalRegressor
+from mlflow_conformal.premises.sample import Sample, unit_ranks
 from mlflow_conformal.signals.weights import DensityRatio
 
-_MOST_CLASSES = 20
 _FEWEST_ROWS = 8
 
 
@@ -43,6 +47,10 @@ class Workbench:
     test: Path | None
     train: Path | None
     task: str | None
+    classes: str | None
+    time: str | None
+    entity: str | None
+    independent: bool
     drop: tuple[str, ...]
     text: tuple[str, ...]
     low: float | None
@@ -51,16 +59,29 @@ class Workbench:
     seed: int
     file_options: dict[str, Any]
     named: list[str]
+    refits: bool
     threshold_column: str | None = None
 
     def __post_init__(self) -> None:
-        if clash := set(self.drop) & {self.target, *self.groups, *self.named}:
+        if clash := set(self.drop) & {
+            self.target,
+            *self.groups,
+            *self.named,
+            self.time,
+            self.entity,
+        }:
             raise ConformalError(f"--drop names {listing(clash)}, which another flag needs.")
-        self.given: Model | None = None if self.model is None else as_model(column_or(self.model))
+        self.given: Model | None = None
+        if self.model is not None:
+            self.given = as_model(model_of(self.model, self.data, self.file_options))
         with self.console.step(f"Reading {self.data}"):
             self.table = self._reader().read(self.data).drop(columns=list(self.drop))
         self.task = self.task or self._infer_task()
         self._check_targets(self.table)
+        if self.independent and (self.time or self.entity):
+            raise ConformalError("--independent excludes --time and --entity.")
+        if not (self.independent or self.time or self.entity):
+            self._find_structure()
         self.parts = self._split()
 
     def _reader(self) -> Reader:
@@ -69,9 +90,13 @@ class Workbench:
         known |= {
             name: ColumnType(name, "text", "", fragile=list(GAP_WORDS - {""})) for name in self.text
         }
+        known = sample_types({"entity": self.entity} if self.entity else {}) | known
         own = getattr(self.given, "names", ())
         required = [self.target, *self.named, *self.groups, *self.text, *self.drop, *own]
+        required += [name for name in (self.time, self.entity) if name not in (None, ROW_ORDER)]
         also, infer_dates = given.column_names(self.given), self.given is None
+        if self.time not in (None, ROW_ORDER, *also):
+            infer_dates = True
         return Reader(required, known, also=also, infer_dates=infer_dates, **self.file_options)
 
     def read_other(self, path: Path, labelled: bool = True) -> pd.DataFrame:
@@ -88,16 +113,41 @@ class Workbench:
         return other
 
     def _infer_task(self) -> str:
-        y = self.table[self.target].dropna()
-        if isinstance(self.given, EstimatorModel):
-            classes = hasattr(self.given.estimator, "classes_")
-        elif types.is_bool_dtype(y) or not types.is_numeric_dtype(y):
-            classes = True
-        else:
-            classes = y.nunique() <= min(_MOST_CLASSES, len(y) // 2) and bool((y % 1 == 0).all())
-        task = "classification" if classes else "regression"
+        rows = LocalRows(self._model_input(self.table), self.table[self.target].to_numpy())
+        task = "classification" if self.classes else "regression" if self._bounded else None
+        task = task or infer_task(self.given, rows, f"The target {self.target!r}")
         self.console.note(f"Taking {self.target!r} for a {task} target; --task says otherwise.")
         return task
+
+    @property
+    def _bounded(self) -> bool:
+        return (self.low, self.high) != (None, None)
+
+    def _find_structure(self) -> None:
+        X, y = self.table.drop(columns=self.target), self.table[self.target]
+
+        def errors_of_given(rows: Array) -> list[Array] | None:
+            if self.given is None or self.refits:
+                return None
+            kind, options = self._kind()
+            with warnings.catch_warnings(action="ignore"):
+                plain = kind(self.given, **options).calibrate(
+                    self._model_input(self.table.iloc[rows]), y.iloc[rows], independent=True
+                )
+            return list(plain.errors_of(plain.ledger.scores))
+
+        classes, recurring = self.task == "classification", {*self.groups, *self.named}
+        self.time, self.entity, reason = find_structure(X, y, classes, recurring, errors_of_given)
+        if reason:
+            self.console.note(
+                f"The rows are not independent: {reason}. Pass --independent to split at random."
+            )
+
+    def declared(self, *parts: str) -> dict[str, Any]:
+        """The arguments that say how the rows of these parts were drawn."""
+        rows = sum(len(self.parts[name]) for name in parts if name in self.parts)
+        time = np.arange(rows) if self.time == ROW_ORDER else self.time
+        return {"time": time, "entity": self.entity, "independent": self.independent}
 
     def _check_targets(self, table: pd.DataFrame) -> None:
         y, name = table[self.target], f"The target {self.target!r}"
@@ -118,35 +168,58 @@ class Workbench:
         files = {"train": self.train, "test": self.test}
         parts = {name: self.read_other(path) for name, path in files.items() if path is not None}
         shares = {
-            "test": 1,
             "train": 2 if self.given is None else 0,
             "calibration": 1 if self.given is None and self.train is None else 3,
+            "test": 1,
         }
         shares = {name: share for name, share in shares.items() if share and name not in parts}
         if len(self.table) < _FEWEST_ROWS and len(shares) > 1:
             raise ConformalError(
                 f"{self.data} has {count(len(self.table))}: too few to hold some out."
             )
-        order = generator(self.seed, "table").permutation(len(self.table))
-        ends = np.cumsum(list(shares.values())) * len(order) // sum(shares.values())
-        for name, rows in zip(shares, np.split(order, ends[:-1]), strict=True):
-            parts[name] = self.table.iloc[np.sort(rows)]
+        ranks, how = self._ranks()
+        ends = np.cumsum(list(shares.values()))[:-1] * len(ranks) // sum(shares.values())
+        places = np.searchsorted(np.sort(ranks)[ends], ranks, "right")
+        parts |= {name: self.table[places == place] for place, name in enumerate(shares)}
+        if empty := [name for name in shares if parts[name].empty]:
+            raise ConformalError(
+                f"{self.time or self.entity!r} has too few values to leave rows for the {empty[0]}."
+            )
         sizes = [
             f"{len(parts[name]):,} {name}"
             for name in ("train", "calibration", "test")
             if name in parts
         ]
-        self.console.note(f"Rows: {', '.join(sizes)}.")
+        self.console.note(f"Rows{how * (len(shares) > 1)}: {', '.join(sizes)}.")
         return parts
+
+    def _ranks(self) -> tuple[Array, str]:
+        """The order in which rows go to training, calibration and testing; and that in words."""
+        if self.entity is None and self.time in (None, ROW_ORDER):
+            if self.time:
+                return np.arange(
+                    len(self.table)
+                ), ", split by time in their order, the last to test"
+            return generator(self.seed, "table").permutation(len(self.table)), ""
+        time = None if self.time == ROW_ORDER else self.time
+        measured = Sample.of(self.table, self.target, time, self.entity).measure(self.table)
+        if self.entity is None:
+            how = f", split by time in {self.time!r}, the latest to test"
+        else:
+            how = f", split by entity in {self.entity!r}, unseen ones to test"
+        return unit_ranks(measured, self.seed), how
 
     def rows(self, *names: str) -> tuple[pd.DataFrame, pd.Series]:
         """The features and labels of some parts."""
         table = pd.concat([self.parts[name] for name in names if name in self.parts])
         table = table.sort_index() if self.train is None else table
+        return self._model_input(table), table[self.target]
+
+    def _model_input(self, table: pd.DataFrame) -> pd.DataFrame:
         X = table.drop(columns=self.target)
         if given.wants_categories(self.given):
             X = X.astype({name: "category" for name in X if not types.is_numeric_dtype(X[name])})
-        return X, table[self.target]
+        return X
 
     def test_rows(self) -> tuple[pd.DataFrame, pd.Series, dict[str, pd.Series]]:
         """The features, labels and requested groups of the test rows."""
@@ -164,11 +237,17 @@ class Workbench:
 
     @cached_property
     def _features(self) -> list[str]:
-        X = self.table.drop(columns=[self.target, self.threshold_column], errors="ignore")
+        X = self.table.drop(
+            columns=[self.target, self.threshold_column, self.entity], errors="ignore"
+        )
         usable = usable_columns(X)
+        if not usable:
+            raise ConformalError(
+                "No column can serve as a feature. Train a model and pass --model."
+            )
         if left := [name for name in X if name not in usable]:
             self.console.note(
-                f"Leaving out what is nested, or differs in every row: {listing(left)}."
+                f"Leaving out row numbers, identifiers and nested cells: {listing(left)}."
             )
         return usable
 
@@ -188,6 +267,23 @@ class Workbench:
                     column.gap = "words"
         return predictor
 
+    def _kind(self) -> tuple[Any, dict[str, Any]]:
+        """The predictor's class, and the arguments that every method of it gets."""
+        if self.task == "regression":
+            if self.classes:
+                raise ConformalError("--classes is for classification.")
+            return ConformalRegressor, {"bounds": (self.low, self.high)} if self._bounded else {}
+        if self._bounded:
+            raise ConformalError("--min and --max are for regression. Pass --task regression.")
+        tables = getattr(self, "parts", {"all": self.table}).values()
+        seen = sorted(pd.concat([table[self.target] for table in tables]).unique().tolist())
+        if self.classes is not None:
+            typed = {spell(label): label for label in seen}
+            names = [name.strip() for name in self.classes.split(",")]
+            return ConformalClassifier, {"classes": [typed.get(name, name) for name in names]}
+        # A rare class may be missing from the training rows.
+        return ConformalClassifier, {} if self.given else {"classes": seen}
+
     def _calibrated(self, method: Method, confidence: float, shift: Path | None) -> Any:
         options = method.arguments(str(self.task), self.has_votes)
         options["random_state"] = self.seed
@@ -195,28 +291,24 @@ class Workbench:
             if method.weights:
                 raise ConformalError("Give --weights or --shift, not both.")
             options["weights"] = DensityRatio(self.read_other(shift, labelled=False))
-        kind: Any = ConformalRegressor
-        if (self.low, self.high) != (None, None):
-            options["bounds"] = (self.low, self.high)
-        if self.task == "classification":
-            if "bounds" in options:
-                raise ConformalError("--min and --max are for regression. Pass --task regression.")
-            kind = ConformalClassifier
-            if self.given is None:  # A rare class may be missing from the training rows.
-                options["classes"] = sorted(self.rows(*self.parts)[1].unique().tolist())
+        kind, fixed = self._kind()
+        options |= fixed
         if "cv" in options and not method.auto:
             X, y = self.rows("train", "calibration")
             model = self.given or baseline(X[self._features], y, str(self.task), self.seed)
-            X = X if self.given else X[list(dict.fromkeys([*self._features, *method.columns()]))]
+            spare = [name for name in (*method.columns(), self.time, self.entity) if name in X]
+            X = X if self.given else X[list(dict.fromkeys([*self._features, *spare]))]
             with self.console.step(f"Fitting and calibrating on {count(len(X))}"):
-                return kind(model, **options).fit(X, y)
+                return kind(model, **options).fit(X, y, **self.declared("train", "calibration"))
         model, train = (
             self.given or self._trained,
             self.rows("train") if "train" in self.parts else None,
         )
-        X, y = self.rows("calibration")
+        (X, y), declared = self.rows("calibration"), self.declared("calibration")
         doing = "Choosing a method and calibrating" if method.auto else "Calibrating"
         with self.console.step(f"{doing} on {count(len(X))}"):
             if method.auto:
-                return auto_calibrate(model, X, y, train, confidence, task=self.task, **options)
-            return kind(model, **options).calibrate(X, y, train)
+                return auto_calibrate(
+                    model, X, y, train, confidence, task=self.task, **declared, **options
+                )
+            return kind(model, **options).calibrate(X, y, train, **declared)

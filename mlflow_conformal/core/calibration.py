@@ -236,6 +236,8 @@ class Calibration(Ranking):
         sizes = self.sizes[codes]
         # Multiplying first keeps equal weights exact.
         mass = (self.mass(sizes, codes) + own) * level.numerator / level.denominator
+        # Sums of weights such as 1/3 fall a rounding error short of the whole numbers meant.
+        mass = mass * (1 - 1e-13 if side == "upper" else 1 + 1e-13)
         if side == "upper":
             return self._weight_runs.count(mass, codes, "left") + 1
         ranks = np.minimum(self._weight_runs.count(mass - own, codes, "right") + 1, sizes)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,21 @@ from mlflow_conformal.core.checks import as_finite, as_level, per_row, refuse_ro
 from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.core.integrals import Bounds
 
+_LARGEST = np.finfo(np.float64).max
+
 
 def signed_error(center: Array, unit: Any, y: Any) -> Array:
     """The score of a distribution. Calibration and queries share it, so that ties are exact."""
     error: Array = (y - center) / unit
     return error
+
+
+def _error_of_point(side: int, center: Array, unit: Any, t: Any) -> Array:
+    """The least (``side`` −1) or greatest score ``a`` whose ``center + a·unit`` rounds to ``t``."""
+    error = t - center
+    rounding = np.minimum(2.0**-53 * (np.abs(t) + 3 * np.abs(error)), _LARGEST)
+    score: Array = (error + side * rounding) / unit
+    return score
 
 
 def clip(values: Array, bounds: Bounds) -> Array:
@@ -47,8 +58,12 @@ class Distribution:
     def tally(self, t: Any) -> Tally:
         """How many of each row's points lie below ``t``, and on it."""
         targets = per_row(t, "The threshold", len(self))
-        tally: Tally = self.table.tally(signed_error, (self.center, self.unit), targets, self.rows)
-        return tally
+        readings = self.center, self.unit
+        low, high = (
+            self.table.tally(partial(_error_of_point, side), readings, targets, self.rows)
+            for side in (-1, 1)
+        )
+        return Tally(low.below, high.below + high.tied - low.below, low.total, low.own)
 
     def cdf(self, t: Any, tau: Any = 1.0) -> Array:
         """``Q(t, tau)``. At the true targets it is uniform, if ``tau`` is uniform on [0, 1]."""

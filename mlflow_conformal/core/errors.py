@@ -1,4 +1,4 @@
-"""The package's one exception and one warning, and the phrases that their messages share."""
+"""The package's exceptions and warnings, and the phrases that their messages share."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -10,13 +10,21 @@ class ConformalError(ValueError):
     """Input that cannot be used. The message names the cause and the remedy."""
 
 
+class SeenRowsError(ConformalError):
+    """Rows that must be new to a predictor are not."""
+
+
+class PremiseWarning(UserWarning):
+    """The rows visibly break a premise of the guarantee, which is therefore approximate."""
+
+
 class UnboundedWarning(UserWarning):
     """Some answers are unbounded, because their category has too few calibration rows."""
 
 
-def count(number: int, noun: str = "row") -> str:
+def count(number: int, noun: str = "row", plural: str = "") -> str:
     """Write ``1 row`` or ``1,200 rows``."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def listing(values: Iterable[object], most: int = 5) -> str:

@@ -1,34 +1,36 @@
-"""Hashes of labelled rows, to notice rows that are used twice. They are in saved models."""
+"""Hashes of rows, to notice rows that are used twice. Saved models depend on them."""
 
+from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import generator
-from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.table import Table
 from mlflow_conformal.core.threads import pieces
 
-_BY_CHANCE = 1e-6
+BY_CHANCE = 1e-6
 
 
-def fingerprints(table: Table, y: Array) -> Array:
+def fingerprints(table: Table, y: Array | None = None) -> Array:
     """One 64-bit hash a row. It survives a change of dtype and a trip through a CSV file."""
     schema = table.schema
     if schema.columns is None:
         width = int(np.prod(schema.shape))
-        blocks = [table.source if schema.shape == (width,) else table.source.reshape(len(y), width)]
+        blocks = [table.source if schema.shape == (width,) else table.source.reshape(-1, width)]
     else:
         numeric = [name for name in schema.names if name in schema.numeric]
         blocks = [table.numbers(numeric)] if numeric else []
         blocks += [table.column(n)[:, None] for n in schema.names if n not in schema.numeric]
-    hashes = np.zeros(len(y), np.uint64)
-    for block in [*blocks, y[:, None]]:
+    hashes = np.zeros(len(table), np.uint64)
+    for block in blocks if y is None else [*blocks, y[:, None]]:
         hashes = _scramble(hashes + _hash_rows(block))
     return hashes
 
@@ -36,6 +38,19 @@ def fingerprints(table: Table, y: Array) -> Array:
 def generator_for(prints: Array, seed: int, purpose: str) -> np.random.Generator:
     """Draws that repeat for the same rows and differ for others, on whatever machine they are."""
     return generator(seed + int(prints.sum(dtype=np.uint64)), purpose)
+
+
+def uniform_draws(seed: Seed, keys: Callable[[], Array], shape: tuple[int, int]) -> Array:
+    """Uniform numbers of shape ``(draws, rows)``.
+
+    Under a whole-number seed they follow from each row's key, so that a row gets the same ones in
+    any batch, and rows that come one at a time get different ones.
+    """
+    rng = generator(seed, "draws")
+    if not isinstance(seed, Integral):
+        return rng.random(shape)
+    salts = rng.integers(2**64, size=(shape[0], 1), dtype=np.uint64)
+    return np.asarray((_scramble(keys() + salts) >> np.uint64(11)) * 2.0**-53)
 
 
 def _scramble(words: Array) -> Array:
@@ -92,17 +107,7 @@ def reused(old: Array, new: Array) -> Array:
     pairs = int((in_old + in_new == 2).sum())
     across = int(((in_old == 1) & (in_new == 1)).sum())
     chance = 2 * len(old) * len(new) / (len(codes) * (len(codes) - 1))
-    too_many = across > 0 and special.bdtrc(across - 1, pairs, chance) < _BY_CHANCE
+    too_many = across > 0 and special.bdtrc(across - 1, pairs, chance) < BY_CHANCE
     contained = across == min(len(old), len(new)) == pairs and across >= 3
     identical = len(distinct) >= 5 and np.array_equal(in_old, in_new)
     return shared if too_many or contained or identical else np.zeros_like(shared)
-
-
-def refuse_reuse(old: Array, new: Array, rows: str, use: str, remedy: str) -> None:
-    """Raise if ``rows`` were already put to another ``use``."""
-    repeated = int(reused(old, new).sum())
-    if repeated:
-        raise ConformalError(
-            f"{repeated:,} of the {count(len(new), rows + ' row')} were also used for {use}, "
-            f"which would overstate coverage. {remedy}"
-        )

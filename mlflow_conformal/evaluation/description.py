@@ -12,6 +12,7 @@ from mlflow_conformal.core.errors import count
 from mlflow_conformal.evaluation.display import Displayed, printable
 from mlflow_conformal.evaluation.outcomes import suffix
 from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
+from mlflow_conformal.premises.assumptions import as_lines
 from mlflow_conformal.signals.difficulty import KNNDifficulty
 from mlflow_conformal.signals.quantiles import LeafQuantiles
 from mlflow_conformal.signals.residuals import ResidualQuantiles
@@ -26,7 +27,10 @@ def settings(predictor: ConformalPredictor[Any]) -> dict[str, str]:
     }
     for name in ("bounds", "cv"):
         if getattr(predictor, name, None) is not None:
-            found[name] = " ".join(repr(getattr(predictor, name)).split())
+            value = getattr(predictor, name)
+            given = isinstance(value, list) and name == "cv"
+            found[name] = count(len(value), "split") if given else " ".join(repr(value).split())
+    found |= {role: str(name) for role, name in (predictor.sample_columns_ or {}).items()}
     return found | {
         "guarantee": predictor.guarantee.value,
         "calibration_rows": str(len(predictor.ledger)),
@@ -45,6 +49,11 @@ class Description(Displayed):
     def settings(self) -> dict[str, str]:
         """The method in words."""
         return settings(self.predictor)
+
+    @property
+    def assumptions(self) -> pd.DataFrame:
+        """The premises of the guarantee."""
+        return self.predictor.assumptions
 
     @property
     def summary(self) -> str:
@@ -81,7 +90,8 @@ class Description(Displayed):
     @property
     def discloses(self) -> list[str]:
         """What a saved copy tells its reader about the data."""
-        facts = [f"scores and hashes of {count(len(self.predictor.ledger), 'calibration row')}"]
+        facts = [f"the scores of {count(len(self.predictor.ledger), 'calibration row')}"]
+        facts += getattr(self.predictor.schema, "disclosures", list)()
         for source in self.predictor.members.first.sources():
             if isinstance(source, KNNDifficulty):
                 labels = "" if source.labels_ is None else ", with their labels or errors"
@@ -89,9 +99,8 @@ class Description(Displayed):
             elif isinstance(source, LeafQuantiles):
                 facts.append(f"the labels of {count(len(source.table_.labels_), 'training row')}")
             elif isinstance(source, ResidualQuantiles):
-                some = "" if source.shift_ is None else ", and the features of up to 300"
                 facts.append(
-                    f"the residuals of {count(len(source.table_.labels_), 'training row')}{some}"
+                    f"the residuals of {count(len(source.table_.labels_), 'training row')}"
                 )
         return facts
 
@@ -105,9 +114,13 @@ class Description(Displayed):
         )
         shown["stores"] = "; ".join(self.discloses)
         lines = [f"  {name.replace('_', ' '):<17}{value}" for name, value in shown.items()]
-        return [type(self.predictor).__name__, *lines, self.categories]
+        return [type(self.predictor).__name__, *lines, *as_lines(self.assumptions), self.categories]
 
 
-def describe(predictor: ConformalPredictor[Any], confidence: float = 0.9) -> Description:
-    """Say what a calibrated predictor is, and whether each category supports ``confidence``."""
-    return Description(as_predictor(predictor), as_level(confidence))
+def describe(predictor: ConformalPredictor[Any], confidence: float | None = None) -> Description:
+    """Say what a calibrated predictor is, and whether each category supports ``confidence``.
+
+    That is by default the level at which it is served.
+    """
+    level = as_predictor(predictor).default_confidence if confidence is None else confidence
+    return Description(predictor, as_level(level))

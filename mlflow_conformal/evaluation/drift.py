@@ -44,6 +44,8 @@ def advance(outcomes: Outcomes, earlier: Sequence[Checked]) -> Checked:
     # A file sorted by label or by error would look like drift, so a batch is shuffled.
     rng = generator_for(prints, len(earlier), "monitor")
     rows = rng.permutation(np.flatnonzero(fresh))
+    if "time" in columns:
+        rows = rows[np.argsort(columns["time"][rows], kind="stable")]
     exchangeable = "score" in columns and "weight" not in ledger.rows
     if exchangeable:
         scores, codes = columns["score"][rows], columns["code"][rows]

@@ -8,17 +8,16 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import as_amount, as_level
 from mlflow_conformal.core.errors import ConformalError, count
-from mlflow_conformal.core.fingerprints import nearly_distinct, refuse_reuse
-from mlflow_conformal.core.sources import labelled
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.metrics import ALL, everyone, mix_of
 from mlflow_conformal.evaluation.outcomes import Outcomes, observe, suffix
+from mlflow_conformal.evaluation.premises import independent_rows, refuse_seen_rows
 from mlflow_conformal.evaluation.report import Report, examples_of
 from mlflow_conformal.evaluation.validity import SIGNIFICANCE, CoverageLaw, lower_bound
 from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
+from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.scores.regression import capped
 
 Outcome: TypeAlias = Literal["pass", "fail", "inconclusive"]
@@ -74,14 +73,6 @@ def _floor(level: Fraction, tolerance: float | None) -> float:
     return float(level) - allowed
 
 
-def refuse_seen_rows(predictor: ConformalPredictor[Any], prints: Array, whose: str = "") -> None:
-    """Raise if the rows were used to calibrate or train the predictor."""
-    ledger = predictor.ledger
-    remedy = "Evidence must come from rows that the model has never seen."
-    refuse_reuse(ledger.rows["fingerprint"], prints, "test", f"{whose}calibration", remedy)
-    refuse_reuse(ledger.spent, prints, "test", f"{whose}training", remedy)
-
-
 def gate(
     predictor: ConformalPredictor[Any],
     X: Any,
@@ -92,13 +83,16 @@ def gate(
     champion: ConformalPredictor[Any] | None = None,
     margin: float = 0.05,
     max_unbounded: float = 0.02,
+    time: Any = None,
+    entity: Any = None,
+    independent: bool = False,
 ) -> Decision:
     """Decide whether a predictor may go into production.
 
     Parameters
     ----------
     predictor, X, y, confidence
-        As for `evaluate`. Rows used for calibration are refused.
+        As for `evaluate`. Rows used for calibration or training are refused.
     groups
         Groups in each of which coverage must be shown too.
     tolerance
@@ -109,6 +103,8 @@ def gate(
         The share by which the interval score or set size may exceed the champion's.
     max_unbounded
         The largest share of rows that may be covered only for lack of calibration rows.
+    time, entity, independent
+        As for `evaluate`. Only one row of each entity counts, and only rows far apart in time.
     """
     level = as_level(confidence)
     floor = _floor(level, tolerance)
@@ -116,20 +112,23 @@ def gate(
     rivals = [as_predictor(one) for one in (predictor, champion) if one is not None]
     if len({one.task for one in rivals}) > 1:
         raise ConformalError("A classifier and a regressor cannot be compared.")
-    rows = labelled(X, y)
+    rows = Sample.of(X, y, time, entity, independent)
     outcomes, *others = observe(rivals, rows, [level], groups, thrifty=True)
-    prints = outcomes.columns["fingerprint"]
-    refuse_seen_rows(predictor, prints)
-    decision = _judge_coverage(Report(outcomes, examples_of(rows)), level, floor)
-    faults, notes = _unbounded_faults(outcomes, level, max_unbounded), list[str]()
-    if nearly_distinct(predictor.ledger.rows["fingerprint"]) and 2 * (
-        n := len(pd.unique(prints))
-    ) <= len(prints):
+    refuse_seen_rows(outcomes)
+    counted, notes = independent_rows(outcomes)
+    decision = _judge_coverage(Report(counted, examples_of(rows)), level, floor)
+    faults, distinct = (
+        _unbounded_faults(outcomes, level, max_unbounded),
+        outcomes.columns["fingerprint"],
+    )
+    if predictor.ledger.calibrated.nearly_distinct and 2 * (n := len(pd.unique(distinct))) <= len(
+        rows
+    ):
         notes.append(
             f"Only {n:,} of the rows are distinct. Copies of a row are no further evidence."
         )
     for other in others:
-        refuse_seen_rows(other.predictor, other.columns["fingerprint"], "the champion's ")
+        refuse_seen_rows(other, "the champion's ")
         beaten, sentence = _judge_efficiency(outcomes, other, level, margin)
         (faults if beaten else notes).append(sentence)
     if faults:

@@ -61,6 +61,12 @@ def overall(outcomes: Outcomes) -> dict[str, float]:
         coverages = np.concatenate(
             [group_means(covered, g) for g in groupings] or [covered.mean(keepdims=True)]
         )
+        if "entity" in outcomes.columns:
+            entities = Categories.of(outcomes.columns["entity"])
+            metrics[f"entity_coverage_{end}"] = float(group_means(covered, entities).mean())
+        if "time" in outcomes.columns:
+            latest = np.argsort(outcomes.columns["time"], kind="stable")[len(covered) * 3 // 4 :]
+            metrics[f"latest_coverage_{end}"] = float(covered[latest].mean())
         metrics[f"worst_group_coverage_{end}"] = float(coverages.min())
         metrics[f"coverage_gap_{end}"] = float(np.abs(coverages - float(level)).mean())
         metrics[f"size_stratified_coverage_{end}"] = diagnostics.size_stratified_coverage(

@@ -1,7 +1,7 @@
 """How a predictor did on each labelled row. Reports, the gate and the monitor start here."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -11,15 +11,17 @@ import numpy as np
 from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_level, generator
+from mlflow_conformal.core.distribution import signed_error
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.fingerprints import fingerprints, generator_for
-from mlflow_conformal.core.sources import Columns, LocalRows, SparkRows, stack
+from mlflow_conformal.core.sources import Columns, LocalRows, stack
 from mlflow_conformal.core.table import Table
 from mlflow_conformal.evaluation.grouping import Grouping
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.predictors.classifier import ConformalClassifier
 from mlflow_conformal.predictors.views import ClassView, Draws, RegressionView
+from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.scores.regression import interval_score
 
 CATEGORY, CLASS = "category", "class"
@@ -47,16 +49,24 @@ class Outcomes:
     Every level has ``covered``, ``size``, ``cost`` (interval score or set size), ``unbounded`` and
     ``lucky`` (covered only for lack of calibration rows). Both tasks have ``p`` (the label's
     p-value), ``uniform`` (smoothed, so uniform under validity), ``code`` and ``fingerprint``;
-    and ``score``, unless each calibration row has its own model.
+    and ``score``, unless each calibration row has its own model. ``time`` and ``entity`` are
+    there if the ``sample`` declares them.
     """
 
     predictor: ConformalPredictor[Any]
     levels: Sequence[Fraction]
     columns: Columns
     requested: Mapping[str, Categories]
+    sample: Sample
 
     def __len__(self) -> int:
         return len(self.columns["p"])
+
+    def take(self, rows: Array) -> "Outcomes":
+        """The outcomes of some of the rows."""
+        groups = {k: Categories(one.codes[rows], one.names) for k, one in self.requested.items()}
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return replace(self, columns=columns, requested=groups)
 
     def at(self, name: str, level: Fraction) -> Array:
         """A column that depends on the level."""
@@ -83,7 +93,7 @@ class Outcomes:
 
 def observe(
     predictors: Sequence[ConformalPredictor[Any]],
-    rows: LocalRows | SparkRows,
+    sample: Sample,
     levels: Sequence[Fraction],
     groups: Any = None,
     smoothing: bool = False,
@@ -94,9 +104,10 @@ def observe(
 
     ``thrifty`` skips CRPS and calibrated means where they cost test × training rows.
     """
-    if len(rows) == 0:
+    sample = sample.or_as_before(predictors[0].sample_columns_ or {})
+    if len(sample) == 0:
         raise ConformalError("There are no rows to evaluate.")
-    grouping = Grouping(groups, rows)
+    grouping = Grouping(groups, sample.rows)
     seed = int(generator(random_state, "evaluation").integers(2**31))
     judge = partial(_judge, levels=levels, smoothing=smoothing, seed=seed, thrifty=thrifty)
 
@@ -109,14 +120,14 @@ def observe(
             columns |= {f"{number}/{name}": values for name, values in found.items()}
         return columns
 
-    parts: dict[str, Columns] = {"groups": {}}
-    for key, values in rows.map(work).items():
-        owner, _, name = key.partition("/")
+    parts: dict[str, Columns] = {"groups": {}, "": {}}
+    for key, values in sample.map(work).items():
+        owner, name = key.split("/", 1) if "/" in key else ("", key)
         parts.setdefault(owner, {})[name] = values
     requested = grouping.finish(parts["groups"])
     # A copy, so that calibrating the predictor again does not change what was measured.
     return [
-        Outcomes(one.replace(), levels, parts[str(n)], requested)
+        Outcomes(one.replace(), levels, parts[str(n)] | parts[""], requested, sample)
         for n, one in enumerate(predictors)
     ]
 
@@ -184,7 +195,9 @@ def _regression(
     columns = {
         "code": np.broadcast_to(view.rows.codes, len(y)),
         "p": view.p_values(y, None),
-        "uniform": distribution.cdf(y, rng.random(len(y))),
+        "uniform": view.tables["signed"]
+        .tally(signed_error, view.location[:2], y, view.rows)
+        .at_most(rng.random(len(y))),
         "mse": (y - view.output) ** 2,
     }
     if integrals:

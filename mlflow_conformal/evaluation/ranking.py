@@ -9,12 +9,13 @@ import pandas as pd
 
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.sources import labelled
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.gate import claims
 from mlflow_conformal.evaluation.outcomes import observe, suffix
-from mlflow_conformal.evaluation.report import Report, examples_of, warn_of_reuse
+from mlflow_conformal.evaluation.premises import warn_of_seen_rows
+from mlflow_conformal.evaluation.report import Report, examples_of
 from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
+from mlflow_conformal.premises.sample import Sample
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -71,20 +72,19 @@ def efficiency_key(predictor: ConformalPredictor[Any], level: Fraction) -> str:
 
 def rank_predictors(
     predictors: Mapping[str, ConformalPredictor[Any]],
-    X: Any,
-    y: Any,
+    rows: Sample,
     confidence: float,
     groups: Any,
 ) -> Comparison:
     """Evaluate and rank, without logging."""
     if len({as_predictor(predictor).task for predictor in predictors.values()}) != 1:
         raise ConformalError("compare needs one or more predictors, all of the same task.")
-    rows, level = labelled(X, y), as_level(confidence)
+    level = as_level(confidence)
     examples, reports, lines = examples_of(rows), {}, []
     for name, outcomes in zip(
         predictors, observe(list(predictors.values()), rows, [level], groups), strict=True
     ):
-        warn_of_reuse(outcomes)
+        warn_of_seen_rows(outcomes)
         report = reports[str(name)] = Report(outcomes, examples)
         cost, end = efficiency_key(report.predictor, level), suffix(level)
         keys = [

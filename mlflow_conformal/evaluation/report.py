@@ -1,7 +1,6 @@
 """``evaluate`` and its result."""
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,13 +10,14 @@ import pandas as pd
 
 from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.errors import count
-from mlflow_conformal.core.fingerprints import reused
-from mlflow_conformal.core.sources import labelled
 from mlflow_conformal.core.table import take
 from mlflow_conformal.evaluation import diagnostics, metrics
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.outcomes import Outcomes, as_levels, observe, suffix
+from mlflow_conformal.evaluation.premises import independence_of, warn_of_seen_rows
 from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
+from mlflow_conformal.premises.assumptions import as_lines, as_table
+from mlflow_conformal.premises.sample import Sample
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,7 +46,6 @@ class Report(Displayed):
     def __init__(self, outcomes: Outcomes, examples: Any = None) -> None:
         self.outcomes = outcomes
         self.predictor = outcomes.predictor
-        self.calibration_id = self.predictor.calibration_id
         self.examples = examples
         self.metrics: dict[str, float] = metrics.overall(outcomes)
 
@@ -57,6 +56,17 @@ class Report(Displayed):
     def groups(self) -> pd.DataFrame:
         """See the class's attributes."""
         return metrics.by_group(self.outcomes)
+
+    @property
+    def calibration_id(self) -> str:
+        """That of the predictor."""
+        return self.predictor.calibration_id
+
+    @cached_property
+    def assumptions(self) -> pd.DataFrame:
+        """The premises of the predictor's guarantee, and that of these figures."""
+        own = as_table([independence_of(self.outcomes)])
+        return pd.concat([self.predictor.assumptions, own], ignore_index=True)
 
     @property
     def guarantee(self) -> str:
@@ -101,6 +111,7 @@ class Report(Displayed):
         return [
             f"{type(self.predictor).__name__} on {count(len(self))}",
             f"Guarantee: {self.predictor.guarantee.statement}",
+            *as_lines(self.assumptions),
             by_level,
             pd.DataFrame([rest]),
             *self.group_blocks(),
@@ -114,16 +125,6 @@ class Report(Displayed):
         return [self.groups[shown].iloc[1:]] if self.outcomes.groupings else []
 
 
-def warn_of_reuse(outcomes: Outcomes) -> None:
-    """Warn if the rows are ones that the predictor has seen."""
-    ledger, prints = outcomes.predictor.ledger, outcomes.columns["fingerprint"]
-    for old, use in [(ledger.rows["fingerprint"], "calibration"), (ledger.spent, "training")]:
-        if repeated := int(reused(old, prints).sum()):
-            message = f"{count(repeated)} were used for {use}, so these figures are too good."
-            warnings.warn(message, stacklevel=3)
-            return
-
-
 def evaluate(
     predictor: ConformalPredictor[Any],
     X: Any,
@@ -132,6 +133,9 @@ def evaluate(
     groups: Any = None,
     smoothing: bool = False,
     random_state: Seed = 0,
+    time: Any = None,
+    entity: Any = None,
+    independent: bool = False,
 ) -> Report:
     """Measure coverage, efficiency and uniformity on labelled rows. Nothing is drawn or logged.
 
@@ -149,6 +153,9 @@ def evaluate(
         Judge a classifier's smoothed sets.
     random_state
         The seed of the smoothed p-values.
+    time, entity, independent
+        As for ``calibrate``; by default the columns that it named. The metrics then have the
+        coverage of the latest quarter of the rows, or of the average entity.
 
     Examples
     --------
@@ -160,13 +167,13 @@ def evaluate(
     >>> round(evaluate(cp, {"h": h[2000:]}, y[2000:]).metrics["coverage_90"], 1)
     0.9
     """
-    rows, levels = labelled(X, y), as_levels(confidence)
+    rows, levels = Sample.of(X, y, time, entity, independent), as_levels(confidence)
     [outcomes] = observe([as_predictor(predictor)], rows, levels, groups, smoothing, random_state)
-    warn_of_reuse(outcomes)
+    warn_of_seen_rows(outcomes)
     return Report(outcomes, examples_of(rows))
 
 
-def examples_of(rows: Any) -> Any:
+def examples_of(sample: Sample) -> Any:
     """A copy of a few rows, evenly spaced."""
-    data = rows.preview().data
+    data = sample.rows.preview().data
     return take(data, np.arange(0, data.shape[0], -(-data.shape[0] // _EXAMPLES)))

@@ -54,7 +54,7 @@ class CoverageLaw:
     def __init__(self, predictor: ConformalPredictor[Any], level: Fraction, mix: Mix) -> None:
         sizes = predictor.ledger.effective_sizes()
         exact = (
-            predictor.guarantee == Guarantee.FINITE_SAMPLE and "weights" not in predictor.signals
+            predictor.guarantee == Guarantee.FINITE_SAMPLE and "weight" not in predictor.ledger.rows
         )
         means = np.full(len(sizes), float(level))
         if exact and not predictor.two_sided:

@@ -15,7 +15,7 @@ from mlflow_conformal.core.sources import Columns, stack
 from mlflow_conformal.core.table import Table
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.predictors.classifier import ConformalClassifier
-from mlflow_conformal.predictors.views import ClassView, RegressionView
+from mlflow_conformal.predictors.views import ClassView, Draws, RegressionView
 
 # MLflow drops unknown params without a word. These are declared so that they can be refused.
 MISTAKES = {
@@ -73,7 +73,7 @@ def answer(
     parts = []
     for run, view in predictor.views(table):
         if isinstance(predictor, ConformalClassifier):
-            part, empty = _sets(view, question, predictor.classes_, rng)
+            part, empty = _sets(view, question, predictor)
         else:
             own = [] if own_thresholds is None else [own_thresholds[run]]
             part, empty = _intervals(view, question, own, rng)
@@ -102,11 +102,11 @@ def _intervals(
 
 
 def _sets(
-    view: ClassView, question: Question, classes: Array, rng: np.random.Generator | None
+    view: ClassView, question: Question, predictor: ConformalClassifier
 ) -> tuple[Columns, Array]:
-    draws = view.draw(rng)
+    draws = view.draw(None) if question.smoothing else Draws()
     p_values, sets = view.p_values(draws), view.sets(question.confidence, draws)
-    prediction = classes[view.output.argmax(axis=1)]
+    prediction = predictor.labels_of(view.table, view.output)
     return {"prediction": prediction, "prediction_set": sets, "p_values": p_values}, sets.sum(
         axis=1
     ) == 0

@@ -11,6 +11,7 @@ from mlflow_conformal.flavor.connection import require_server
 from mlflow_conformal.flavor.loading import load_model
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, in_run
 from mlflow_conformal.lifecycle.tracking import write_report
+from mlflow_conformal.premises.sample import Sample
 
 
 def compare(
@@ -20,6 +21,9 @@ def compare(
     confidence: float = 0.9,
     groups: Any = None,
     log: bool = True,
+    time: Any = None,
+    entity: Any = None,
+    independent: bool = False,
 ) -> Comparison:
     """Rank predictors on the same rows. A model that several of them wrap runs once.
 
@@ -30,7 +34,7 @@ def compare(
     ----------
     predictors
         Calibrated predictors, or their URIs, by name.
-    X, y, confidence, groups
+    X, y, confidence, groups, time, entity, independent
         As for `gate`.
     log
         Log a parent run with the table and a plot, and a child run for each predictor.
@@ -40,7 +44,9 @@ def compare(
     if log:
         require_server()
     loaded = {name: load_model(p) if isinstance(p, str) else p for name, p in predictors.items()}
-    comparison = rank_predictors(loaded, X, y, confidence, groups)
+    comparison = rank_predictors(
+        loaded, Sample.of(X, y, time, entity, independent), confidence, groups
+    )
     if not log:
         return comparison
     with in_run("compare", child=True) as run_id:

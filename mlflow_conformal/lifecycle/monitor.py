@@ -5,10 +5,10 @@ so a crash or a second check at the same time loses nothing.
 """
 
 import tempfile
-import time
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from time import time_ns
 from typing import TYPE_CHECKING, Any
 
 import mlflow
@@ -19,19 +19,19 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import count
-from mlflow_conformal.core.sources import labelled
 from mlflow_conformal.evaluation import drift
 from mlflow_conformal.evaluation.description import settings
 from mlflow_conformal.evaluation.display import Displayed
-from mlflow_conformal.evaluation.gate import refuse_seen_rows
 from mlflow_conformal.evaluation.metrics import everyone, mix_of
 from mlflow_conformal.evaluation.outcomes import observe, suffix
+from mlflow_conformal.evaluation.premises import one_row_an_entity, refuse_seen_rows
 from mlflow_conformal.evaluation.report import Report, digest, examples_of
 from mlflow_conformal.evaluation.validity import CoverageLaw
 from mlflow_conformal.flavor.loading import Loaded, load
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part
 from mlflow_conformal.lifecycle.tracking import group_metrics
 from mlflow_conformal.lifecycle.versions import require_version, uri_of
+from mlflow_conformal.premises.sample import Sample
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -118,6 +118,9 @@ def check(
     confidence: float | None = None,
     groups: Any = None,
     batch_id: str | None = None,
+    time: Any = None,
+    entity: Any = None,
+    independent: bool = False,
 ) -> Check:
     """Add a batch of labelled production rows to a version's monitor.
 
@@ -134,12 +137,15 @@ def check(
         By default the level that the version serves. Each level has a monitor of its own.
     batch_id
         Tells batches apart whose rows could be equal by chance. By default the rows do.
+    time, entity, independent
+        As for `evaluate`. Rows are then taken in order of time, or one for each entity.
     """
     version = require_version(model_uri)
-    loaded, rows = load(uri_of(version)), labelled(X, y)
+    loaded, rows = load(uri_of(version)), Sample.of(X, y, time, entity, independent)
     level = as_level(loaded.served.confidence if confidence is None else confidence)
     [outcomes] = observe([loaded.predictor], rows, [level], groups, thrifty=True)
-    refuse_seen_rows(loaded.predictor, outcomes.columns["fingerprint"])
+    refuse_seen_rows(outcomes)
+    outcomes = one_row_an_entity(outcomes)
     log, report = _monitor_run(version, loaded, level), Report(outcomes, examples_of(rows))
     name = digest(outcomes.columns["fingerprint"]) + (
         f"-{key_part(str(batch_id))}" if batch_id else ""
@@ -149,7 +155,7 @@ def check(
         if name not in batches:
             batch = drift.advance(outcomes, list(batches.values()))
             if counted := len(batch.p):
-                file = Path(folder, f"{len(batches) + 1:06d}-{time.time_ns()}-{name}.npz")
+                file = Path(folder, f"{len(batches) + 1:06d}-{time_ns()}-{name}.npz")
                 np.savez(file, **batch._asdict())
                 log.client.log_artifact(log.run_id, str(file), _BATCHES)
                 batches[name] = batch

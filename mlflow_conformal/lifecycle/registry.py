@@ -82,7 +82,8 @@ def promote(
     dry_run
         Decide, but write nothing.
     **options
-        Those of `gate`: ``groups``, ``tolerance``, ``margin`` and ``max_unbounded``.
+        Those of `gate`: ``groups``, ``tolerance``, ``margin``, ``max_unbounded``, ``time``,
+        ``entity`` and ``independent``.
     """
     if not re.fullmatch(r"[\w-]{1,200}", alias, re.ASCII) or re.fullmatch(
         r"(?i)latest|v\d+", alias

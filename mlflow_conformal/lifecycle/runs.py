@@ -14,8 +14,6 @@ import mlflow
 import pandas as pd
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 
-from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.evaluation.report import digest
 from mlflow_conformal.flavor.connection import require_server
 
 PREFIX = "conformal"
@@ -62,10 +60,10 @@ class RunLog:
         if replace or _NOTE not in self.client.get_run(self.run_id).data.tags:
             self.client.set_tag(self.run_id, _NOTE, as_markdown(*parts))
 
-    def dataset(self, context: str, fingerprints: Array) -> Dataset:
+    def dataset(self, context: str, digest: str, rows: int) -> Dataset:
         """Record some rows by their digest and number. The rows themselves are not logged."""
-        profile = json.dumps({"num_rows": len(fingerprints)})
-        dataset = Dataset(context, digest(fingerprints), "code", '{"tags": {}}', profile=profile)
+        profile = json.dumps({"num_rows": rows})
+        dataset = Dataset(context, digest, "code", '{"tags": {}}', profile=profile)
         inputs = [DatasetInput(dataset, [InputTag("mlflow.data.context", context)])]
         self.client.log_inputs(self.run_id, inputs)
         return dataset

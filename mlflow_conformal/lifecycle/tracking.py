@@ -11,7 +11,7 @@ from mlflow.models.model import ModelInfo
 from mlflow_conformal.core.errors import ConformalError, suggestion
 from mlflow_conformal.evaluation.description import describe, settings
 from mlflow_conformal.evaluation.outcomes import suffix
-from mlflow_conformal.evaluation.report import Report
+from mlflow_conformal.evaluation.report import Report, digest
 from mlflow_conformal.flavor import FLAVOR_NAME, saving
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, as_markdown, as_params, in_run, key_part
 from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
@@ -76,7 +76,7 @@ def log_model(
             **options,
         )
         log.params(params)
-        log.dataset("calibration", predictor.ledger.rows["fingerprint"])
+        log.dataset("calibration", predictor.ledger.calibrated.digest, len(predictor.ledger))
         if predictor.candidates is not None:
             log.table(predictor.candidates, f"{log.free_folder('auto')}/candidates.json")
         if report is not None:
@@ -86,7 +86,9 @@ def log_model(
         version = mlflow.register_model(info.model_uri, registered_model_name, tags=tags)
         info.registered_model_version = version.version
         log.client.update_model_version(
-            version.name, str(version.version), as_markdown(describe(predictor))
+            version.name,
+            str(version.version),
+            as_markdown(describe(predictor, options.get("confidence"))),
         )
     return info
 
@@ -101,7 +103,7 @@ def log_report(report: Report, model_id: str | None = None, plots: bool = True) 
 
 def write_report(log: RunLog, report: Report, plots: bool) -> None:
     """Log the report's rows as a dataset, its metrics, its table and its figures."""
-    dataset = log.dataset("evaluation", report.outcomes.columns["fingerprint"])
+    dataset = log.dataset("evaluation", digest(report.outcomes.columns["fingerprint"]), len(report))
     log.metrics(report.finite_metrics | group_metrics(report), dataset)
     write_artifacts(log, report, plots)
 

@@ -9,11 +9,20 @@ import pandas as pd
 
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import spell
-from mlflow_conformal.core.checks import as_finite, as_finite_vector, refuse_rows
-from mlflow_conformal.core.errors import ConformalError, blaming, listing
+from mlflow_conformal.core.checks import as_finite_vector
+from mlflow_conformal.core.errors import ConformalError, blaming
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.table import Table, take
+from mlflow_conformal.models.classes import (
+    ClassOutput,
+    could_be_labels,
+    labels_only,
+    match_classes,
+    scale_of,
+)
+from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 from mlflow_conformal.models.votes import Summary
+from mlflow_conformal.models.watch import Watch
 
 # The model's output under the key None, and each summary of its votes under that summary.
 Results: TypeAlias = dict[Summary | None, Array]
@@ -28,12 +37,52 @@ class Model(Part):
         The columns that it reads, or None for all.
     classes_
         The labels of the output's columns, or None for regression.
+    output_
+        How a classifier's own answer becomes probabilities.
     """
 
     # Whether ``columns_`` are features that other learners can use too.
     reads_features: ClassVar[bool] = True
     columns_: list[Any] | None = None
     classes_: Array | None = None
+    output_ = ClassOutput()
+    _watch: Watch | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.restore, (self.state(),)  # The watch holds rows, and objects by identity.
+
+    def state(self) -> dict[str, Any]:
+        self.refuse_changes()
+        return super().state()
+
+    @property
+    def borrowed(self) -> Any:
+        """The user's object, which the user could change; None if there is none."""
+        return None
+
+    def watch(self, table: Table | None = None) -> None:
+        """From now on, notice if the model changes its answers on some of these rows."""
+        if self.borrowed is not None:
+            self._watch = Watch(self.borrowed, self._present_output, table)
+
+    def _present_output(self, table: Table) -> Array:
+        return self._run(Batch(table, self), ())[None]
+
+    def refuse_changes(self) -> None:
+        """Raise if the model was fitted again, since the scores no longer describe it."""
+        if self._watch is not None and not self._watch.unchanged():
+            raise ConformalError(
+                f"The {self.describe()} was fitted again after calibration, which voids the "
+                "guarantee. Call calibrate again."
+            )
+
+    def input(self, table: Table) -> Any:
+        """The rows as the model takes them."""
+        return table.data(self.columns_)
+
+    def native(self) -> Any:
+        """The fitted estimator or booster that gives the answers, if there is one to look into."""
+        return None
 
     def bind(self, data: Any, spare: Sequence[Any]) -> None:
         """Decide which columns of ``data`` to read. The ``spare`` ones serve other purposes."""
@@ -48,7 +97,8 @@ class Model(Part):
 
     def identity(self) -> Hashable:
         """Equal for adapters that give the same output."""
-        return id(self)
+        self.refuse_changes()  # Another adapter's output is about to stand for this one's.
+        return id(self if self.borrowed is None else self.borrowed)
 
     def features(self, table: Table) -> Any:
         """The rows as difficulty estimators see them."""
@@ -61,6 +111,10 @@ class Model(Part):
 
     def run(self, batch: "Batch", summaries: Sequence[Summary]) -> Results:
         """The checked output, and the summaries of the votes."""
+        self.refuse_changes()
+        return self._run(batch, summaries)
+
+    def _run(self, batch: "Batch", summaries: Sequence[Summary]) -> Results:
         if summaries:
             raise ConformalError(
                 f"{self.describe()} is not a forest or a bagged ensemble, so it has no votes to "
@@ -74,51 +128,29 @@ class Model(Part):
             output = self.predict(batch)
         if self.classes_ is None:
             return {None: as_finite_vector(output, "The model's prediction", rows)}
-        return {None: _as_probabilities(output, self.classes_, rows)}
+        return {None: self.output_.probabilities(output, self.classes_, rows)}
 
-    def find_classes(self, table: Table, labels: Array) -> Array:
-        """The labels of the output's columns, for a model that does not state them."""
+    def bind_classes(self, table: Table, labels: Array, declared: Array | None) -> None:
+        """Learn what the output's columns stand for, from calibration rows and their labels."""
+        self.classes_ = np.zeros(0)  # Asks for probabilities.
         with blaming("The model"):
-            output = self.predict(Batch(table.take(slice(2)), self))
-        seen = pd.Index(pd.unique(labels)).dropna()
-        names = {spell(label): label for label in seen}
-        if isinstance(output, pd.DataFrame) and names.keys() <= set(map(spell, output.columns)):
-            classes = pd.Index([names.get(spell(name), name) for name in output.columns])
-            return np.asarray(classes)
-        width = max(np.shape(output)[1], 2) if np.ndim(output) == 2 else 2
-        if len(seen) == width:
-            return np.asarray(seen.sort_values())
-        if seen.dtype.kind in "iu" and seen.isin(range(width)).all():
-            return np.arange(width)
-        raise ConformalError(
-            f"The model gives probabilities of {width} classes, but the labels are "
-            f"{listing(seen.tolist())}. Pass classes=[…] in the order of the model's columns."
-        )
+            output = self.predict(Batch(evenly_spaced(table, SAMPLE_ROWS), self))
+            if could_be_labels(output) and could_be_labels(self.predict(Batch(table, self))):
+                raise labels_only()
+        width = np.shape(output)[1] if np.ndim(output) == 2 else 1
+        self.classes_, self.output_ = match_classes(self._names_of(output), width, labels, declared)
+        if isinstance(output, pd.DataFrame) and self.output_.names:
+            output = output.rename(columns=spell)[self.output_.names]
+        self.output_.scale = scale_of(output)
 
+    def _names_of(self, output: Any) -> Sequence[Any] | None:
+        if isinstance(output, pd.Series):
+            return None if output.name is None else [output.name]
+        return output.columns.tolist() if isinstance(output, pd.DataFrame) else None
 
-def _as_probabilities(output: Any, classes: Array, rows: int) -> Array:
-    if isinstance(output, pd.DataFrame):
-        named = {spell(name): name for name in output.columns}
-        if all(spell(label) in named for label in classes):
-            output = output[[named[spell(label)] for label in classes]]
-    contract = (
-        "A classifier must give one probability for each class, as an array or as a table with "
-        "the labels for column names; with two classes, that of the second is enough."
-    )
-    array = np.asarray(output)
-    single = array.shape in ((rows,), (rows, 1))
-    if single and (len(classes) != 2 or array.dtype.kind != "f"):
-        raise ConformalError(f"The model gives labels, not probabilities. {contract}")
-    probabilities = as_finite(array, "The model's probability")
-    if single:
-        second = probabilities.reshape(rows)
-        refuse_rows((second < 0) | (second > 1), "The model's output is no probability", contract)
-        return np.stack([1 - second, second], axis=1)
-    if array.shape != (rows, len(classes)):
-        raise ConformalError(
-            f"The model's output has shape {array.shape}, not {(rows, len(classes))}. {contract}"
-        )
-    return probabilities
+    def own_labels(self, table: Table) -> Array | None:
+        """Positions in ``classes_`` of the model's labels; None if they are the likeliest ones."""
+        return None
 
 
 class Batch:

@@ -1,5 +1,6 @@
 """Any features as a dense matrix, for the learners that this package fits itself."""
 
+import zlib
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ from pandas.api import types
 from scipy import sparse
 
 from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.categories import Categories, positions
+from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_floats
 from mlflow_conformal.core.parts import Part
 
@@ -20,13 +21,17 @@ _FAR = 1e6
 class Encoder(Part, kind="encoder"):
     """Numbers and dates scaled by their range, gaps at the mean, common text values one-hot.
 
-    Of a sparse matrix it keeps the most used columns.
+    Of a sparse matrix it keeps the most used columns. Text is known by a hash modulo ``modulus``,
+    short enough that it names no value.
     """
+
+    def __init__(self, modulus: int = 2**14) -> None:
+        self.modulus = modulus
 
     def fit(self, features: Any) -> Self:
         """Learn ranges and common values."""
         self.kept_: Array | None = None
-        self.levels_: dict[int, list[str]] = {}
+        self.levels_: dict[int, list[int]] = {}
         if sparse.issparse(features):
             used = np.bincount(features.tocsr().indices, minlength=features.shape[1])
             self.kept_ = np.sort(np.argsort(-used, kind="stable")[:_SPARSE_COLUMNS])
@@ -35,7 +40,8 @@ class Encoder(Part, kind="encoder"):
                 if not (types.is_numeric_dtype(column) or types.is_datetime64_any_dtype(column)):
                     found = Categories.of(column.to_numpy(dtype=object))
                     common = np.argsort(-found.sizes(), kind="stable")[:_LEVELS]
-                    self.levels_[place] = [found.names[code] for code in common]
+                    repeated = common[found.sizes()[common] >= _fewest_rows(len(column))]
+                    self.levels_[place] = self._hashes(found)[repeated].tolist()
         numbers = np.asarray(self._numbers(features), np.float64)
         known = np.isfinite(numbers)
         self.center_ = numbers.sum(axis=0, where=known) / np.maximum(known.sum(axis=0), 1)
@@ -44,6 +50,14 @@ class Encoder(Part, kind="encoder"):
         )
         self.factor_ = (1 / np.where(span > 0, span, 1)).astype(np.float32)
         return self
+
+    @property
+    def only_free_text(self) -> bool:
+        """Whether no column has anything that rows could share."""
+        return len(self.center_) == 0
+
+    def _hashes(self, found: Categories) -> Array:
+        return np.array([text_hash(name) % self.modulus for name in found.names], np.int64)
 
     def transform(self, features: Any) -> Array:
         """A finite, C-ordered float32 matrix."""
@@ -65,15 +79,24 @@ class Encoder(Part, kind="encoder"):
         blocks = []
         for place, (name, column) in enumerate(frame.items()):
             if place in self.levels_:
-                levels = self.levels_[place]
-                codes = Categories.of(column.to_numpy(dtype=object)).among(positions(levels))
-                blocks.append(codes[:, None] == np.arange(len(levels)))
+                found = Categories.of(column.to_numpy(dtype=object))
+                blocks.append(self._hashes(found)[found.codes, None] == self.levels_[place])
             elif types.is_datetime64_any_dtype(column):
                 start = pd.Timestamp(0, tz=column.dt.tz)
                 blocks.append((column - start).dt.total_seconds().to_numpy())
             else:
                 blocks.append(as_floats(column, f"Column {name!r}"))
         return np.column_stack(blocks)
+
+
+def text_hash(text: str) -> int:
+    """A 32-bit hash that is the same on every machine."""
+    return zlib.crc32(text.encode(errors="surrogatepass"))
+
+
+def _fewest_rows(rows: int) -> int:
+    """A value in fewer rows says nothing about new ones."""
+    return max(2, rows // 200)
 
 
 def _as_frame(features: Any) -> pd.DataFrame | None:

@@ -1,17 +1,13 @@
 """scikit-learn-style estimators and Pipelines."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
-from sklearn.base import clone
-from sklearn.exceptions import NotFittedError
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
-from sklearn.utils.validation import check_is_fitted
 
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import Categories, positions, spell
@@ -19,50 +15,30 @@ from mlflow_conformal.core.errors import ConformalError, blaming, listing
 from mlflow_conformal.core.table import Table, take
 from mlflow_conformal.core.threads import across_cores
 from mlflow_conformal.models.base import Batch, Model, Results
+from mlflow_conformal.models.classes import (
+    ClassOutput,
+    backwards_class,
+    could_be_labels,
+    labels_only,
+    scale_of,
+)
 from mlflow_conformal.models.forest import fast_forest
+from mlflow_conformal.models.libraries import (
+    booster_prediction_type,
+    is_fitted,
+    is_pairwise,
+    own_classes,
+    predicts_likeliest,
+    reads_text,
+    split_pipeline,
+    unfitted_copy,
+)
 from mlflow_conformal.models.names import feature_names, matching
+from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 from mlflow_conformal.models.votes import Summary, Votes
 
-_LIBRARIES = ("sklearn.", "lightgbm.sk", "xgboost.sk")
 _VOTES_A_PIECE = 2_500_000
 _VOTES_A_THREAD = 20_000
-
-
-def is_fitted(estimator: Any) -> bool:
-    """False only for an estimator of scikit-learn's kind that says it is not fitted."""
-    final = _split(estimator)[1]
-    if not type(final).__module__.startswith(_LIBRARIES):
-        return True
-    try:
-        check_is_fitted(final)
-    except NotFittedError:
-        return False
-    return True
-
-
-def _learnt(step: Any) -> list[Any]:
-    """The objects that fitting replaces. A user's own class may change others as it predicts."""
-    state, ours = getattr(step, "__dict__", {}), type(step).__module__.startswith(_LIBRARIES)
-    names = [name for name in state if name.endswith("_")] if ours else ["coef_", "estimators_"]
-    found = [state.get(name) for name in (*names, "_Booster", "_predictors")]
-    # A warm start adds to a list in place.
-    return found + [value[-1] for value in found if isinstance(value, list) and value]
-
-
-def _same(now: Any, then: Any) -> bool:
-    # Pickling, as Spark does, keeps objects shared but not numbers.
-    return now is then or (isinstance(now, int | float) and repr(now) == repr(then))
-
-
-def _split(estimator: Any) -> tuple[list[Any], Any]:
-    """The transformers of a plain Pipeline, and its last step."""
-    if type(estimator) is FrozenEstimator:
-        return _split(estimator.estimator)
-    if type(estimator) is not Pipeline:
-        return [], estimator
-    *head, last = [step for _, step in estimator.steps]
-    more, final = _split(last)
-    return [step for step in head if step not in (None, "passthrough")] + more, final
 
 
 class EstimatorModel(Model, kind="estimator_model"):
@@ -72,9 +48,17 @@ class EstimatorModel(Model, kind="estimator_model"):
     ----------
     names_
         The column names that the estimator wants, if it was fitted on a frame.
+    opens_searches_
+        Whether a search's best Pipeline is taken apart, so that signals see its features.
+    decides_
+        Whether a classifier's labels may be other than the likeliest ones.
+    kernel_columns_
+        For a precomputed kernel, the columns of the rows that this copy was fitted on.
     """
 
-    _watched: Sequence[tuple[Any, list[Any]]] = ()
+    names_: list[str] | None = None
+    opens_searches_ = decides_ = False
+    kernel_columns_: Array | None = None
 
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
@@ -92,9 +76,9 @@ class EstimatorModel(Model, kind="estimator_model"):
             raise ConformalError(
                 f"The {self.describe()} is not fitted. Fit it first, or pass cv= and call fit."
             )
-        self.names_ = feature_names(self.estimator)
+        self.names_, self.opens_searches_ = feature_names(self.estimator), True
         if isinstance(data, pd.DataFrame):
-            self.columns_ = self._choose(data.columns.tolist(), spare)
+            self.columns_ = self._choose(data, spare)
         self.prepare()
 
     def plan(self, data: Any, spare: Sequence[Any]) -> None:
@@ -102,52 +86,101 @@ class EstimatorModel(Model, kind="estimator_model"):
 
         An estimator that was fitted before keeps the columns that it had.
         """
-        if hasattr(self.estimator, "feature_names_in_") and is_fitted(self.estimator):
+        head = split_pipeline(self.estimator)[0]
+        if is_fitted(self.estimator) and feature_names(self.estimator):
             self.bind(data, spare)
+        elif isinstance(data, pd.DataFrame) and reads_text(head):
+            self.columns_ = self._choose(data, spare)
         elif isinstance(data, pd.DataFrame):
-            usable = (
-                data.columns if _split(self.estimator)[0] else data.select_dtypes("number").columns
-            )
+            usable = data.columns if head else data.select_dtypes("number").columns
             self.columns_ = [name for name in data.columns if name in usable or name not in spare]
 
-    def _choose(self, present: list[Any], spare: Sequence[Any]) -> list[Any]:
+    def _choose(self, data: pd.DataFrame, spare: Sequence[Any]) -> list[Any]:
+        present = data.columns.tolist()
         if self.names_:
             return matching(self.names_, present)
         others = [name for name in present if name not in spare]
+        if reads_text(split_pipeline(self.estimator)[0]):
+            texts = [name for name in others if data[name].dtype.kind in "OU"]
+            if len(texts) != 1:
+                raise ConformalError(
+                    f"The {self.describe()} reads one column of text, and the input has "
+                    f"{listing(texts) or 'none'}. Leave out all but the one that it reads (--drop)."
+                )
+            return texts
         return others if len(others) == getattr(self.estimator, "n_features_in_", -1) else present
 
     def prepare(self) -> None:
-        self.head, self.final = _split(self.estimator)
+        self._take_apart()
+        self.watch()
+
+    def _take_apart(self) -> None:
+        self.head, self.final = split_pipeline(self.estimator, self.opens_searches_)
         self.forest = fast_forest(self.final)
-        self._watched = [(step, _learnt(step)) for step in (*self.head, self.final)]
+        self._own_classes, self._reads_text = own_classes(self.final), reads_text(self.head)
+        self._prediction_type = booster_prediction_type(self.final)
 
-    def refuse_changes(self) -> None:
-        """Raise if the estimator was fitted again, since the scores no longer describe it."""
-        if not all(all(map(_same, _learnt(step), then)) for step, then in self._watched):
-            raise ConformalError(
-                f"The {self.describe()} was fitted again after calibration, which voids the "
-                "guarantee. Call calibrate again."
-            )
+    @property
+    def borrowed(self) -> Any:
+        return self.estimator
 
-    def state(self) -> dict[str, Any]:
-        self.refuse_changes()
-        return super().state()
+    def native(self) -> Any:
+        return self.estimator
+
+    def _present_output(self, table: Table) -> Array:
+        self._take_apart()
+        return super()._present_output(table)
 
     def describe(self) -> str:
-        head, final = _split(self.estimator)
+        head, final = split_pipeline(self.estimator, searches=False)
         return f"Pipeline ending in {type(final).__name__}" if head else type(final).__name__
 
-    def identity(self) -> Hashable:
-        self.refuse_changes()  # Another adapter's output is about to stand for this one's.
-        return id(self.estimator)
+    def bind_classes(self, table: Table, labels: Array, declared: Array | None) -> None:
+        if self._own_classes is None:
+            super().bind_classes(table, labels, declared)
+            return
+        self.classes_ = self._own_classes if declared is None else declared
+        self.output_ = ClassOutput(source="model")
+        if self.forest is not None:
+            return
+        batch = Batch(evenly_spaced(table, SAMPLE_ROWS), self)
+        with blaming("The model"):
+            output = self.predict(batch)
+        if not hasattr(self.final, "predict_proba") and could_be_labels(output):
+            raise labels_only()
+        self.output_.scale = scale_of(output)
+        if not predicts_likeliest(self.final) and hasattr(self.final, "predict"):
+            self._compare_with_labels(batch)
 
-    def find_classes(self, table: Table, labels: Array) -> Array:
-        if hasattr(self.final, "classes_"):
-            return np.asarray(self.final.classes_)
-        return super().find_classes(table, labels)
+    def _compare_with_labels(self, batch: Batch) -> None:
+        """Use the estimator's own labels, and refuse a reading of its scores that they refute."""
+        assert self.classes_ is not None
+        codes = self._predicted_codes(batch)
+        self.decides_ = len(codes) == len(batch) and bool((codes >= 0).all())
+        if self.decides_ and (code := backwards_class(batch.output, codes)) is not None:
+            raise ConformalError(
+                f"The {self.describe()} predicts {self.classes_.tolist()[code]!r} where its score "
+                "for that class is low, so its scores are not in the order of its classes_. Pass "
+                "a function that gives the probabilities, and classes=[…] in their order."
+            )
 
-    def _input(self, table: Table) -> Any:
+    def _predicted_codes(self, batch: Batch) -> Array:
+        with blaming("The model"):
+            return self._codes_of(np.ravel(self.final.predict(self._final_input(batch))))
+
+    def _codes_of(self, labels: Array) -> Array:
+        assert self.classes_ is not None
+        return Categories.of(labels).among(positions([spell(label) for label in self.classes_]))
+
+    def own_labels(self, table: Table) -> Array | None:
+        return self._predicted_codes(Batch(table, self)) if self.decides_ and len(table) else None
+
+    def input(self, table: Table) -> Any:
         data = table.data(self.columns_)
+        if self._reads_text and np.ndim(data) == 2:
+            return np.asarray(data, object)[:, 0]
+        if self.kernel_columns_ is not None:
+            return table.numbers(self.columns_)[:, self.kernel_columns_]
         if isinstance(data, pd.DataFrame):
             # An estimator fitted on an array knows its width but no names.
             on_array = self.names_ is None and hasattr(self.estimator, "n_features_in_")
@@ -159,34 +192,38 @@ class EstimatorModel(Model, kind="estimator_model"):
     def features(self, table: Table) -> Any:
         if not self.head:
             return super().features(table)
-        data = self._input(table)
+        data = self.input(table)
         for step in self.head:
             data = step.transform(data)
         return data.to_pandas() if hasattr(data, "to_pandas") else data
 
     def _final_input(self, batch: Batch) -> Any:
-        return batch.features if self.head else self._input(batch.table)
+        return batch.features if self.head else self.input(batch.table)
 
     def predict(self, batch: Batch) -> Any:
         X, final = self._final_input(batch), self.final
-        classifies = hasattr(final, "classes_")
+        classifies = self._own_classes is not None
         if self.classes_ is None and classifies:
             raise ConformalError(f"{self.describe()} is a classifier. Use ConformalClassifier.")
         if self.classes_ is not None and hasattr(final, "predict_proba"):
             return self._in_order(final.predict_proba(X))
         if classifies and hasattr(final, "decision_function"):
+            if getattr(final, "decision_function_shape", None) == "ovo":  # A column for each pair.
+                final = copy(final).set_params(decision_function_shape="ovr")
             margins = final.decision_function(X)
             both = np.stack([-margins, margins], axis=1) / 2 if margins.ndim == 1 else margins
             return self._in_order(special.softmax(both, axis=1))
-        # XGBoost's own Booster takes arrays only through inplace_predict.
-        return final.inplace_predict(X) if hasattr(final, "inplace_predict") else final.predict(X)
+        if self._prediction_type:  # XGBoost's own Booster takes arrays only this way.
+            output = final.inplace_predict(X, predict_type=self._prediction_type)
+            return output if self._prediction_type == "value" else special.softmax(output, axis=1)
+        return final.predict(X)
 
     def _in_order(self, probabilities: Any) -> Any:
         """Put the estimator's columns under ``classes_``, of which it may know only some."""
-        own = getattr(self.final, "classes_", None)
+        own = self._own_classes
         if own is None or self.classes_ is None or np.array_equal(own, self.classes_):
             return probabilities
-        places = Categories.of(np.asarray(own)).among(positions(list(map(spell, self.classes_))))
+        places = self._codes_of(own)
         if (places < 0).any():
             raise ConformalError(f"classes lacks the model's {listing(own[places < 0].tolist())}.")
         ordered = np.zeros((len(probabilities), len(self.classes_)))
@@ -195,30 +232,32 @@ class EstimatorModel(Model, kind="estimator_model"):
 
     @property
     def has_votes(self) -> bool:
-        final = _split(self.estimator)[1]  # It may be asked before ``bind``.
+        final = split_pipeline(self.estimator)[1]  # It may be asked before ``bind``.
         members = getattr(final, "estimators_", None)
         library = sys.modules.get("sklearn.ensemble")
         stacked = library and isinstance(final, library.StackingClassifier)
         return isinstance(members, list) and len(members) > 1 and not stacked
 
-    def run(
+    def _run(
         self, batch: Batch, summaries: Sequence[Summary], silent: Array | None = None
     ) -> Results:
-        """The output and summaries; without the ``silent`` (members, rows) votes, if given."""
-        self.refuse_changes()
-        fast = self.forest is not None and hasattr(self.final, "classes_") != (
-            self.classes_ is None
-        )
+        fast = self.forest is not None and (self._own_classes is None) == (self.classes_ is None)
         if not fast and not (self.has_votes and (summaries or silent is not None)):
-            return super().run(batch, summaries)
+            return super()._run(batch, summaries)
         if len(batch) == 0:
-            return super().run(batch, ()) | {one: one(Votes.none()) for one in summaries}
+            return super()._run(batch, ()) | {one: one(Votes.none()) for one in summaries}
         with blaming("The model"):
             results = self._poll(batch, summaries, silent)
         if not fast and silent is None:
-            return results | super().run(batch, ())  # Its members' mean need not be its answer.
+            return results | super()._run(batch, ())  # Its members' mean need not be its answer.
         mean = results[None]
         return results | {None: mean[:, 0] if self.classes_ is None else self._in_order(mean)}
+
+    def run_out_of_bag(
+        self, batch: Batch, summaries: Sequence[Summary], in_bag: Array | None
+    ) -> Results:
+        """Like ``run``, but a member has no vote on the rows that ``in_bag`` marks for it."""
+        return self._run(batch, summaries, in_bag)
 
     def _poll(self, batch: Batch, summaries: Sequence[Summary], silent: Array | None) -> Results:
         forest, members = self.forest, len(self.final.estimators_)
@@ -253,13 +292,35 @@ class EstimatorModel(Model, kind="estimator_model"):
                 outputs[-1][:, slice(None) if whole else member.classes_.astype(int)] = known
         return Votes.of(outputs)
 
-    def refit(self, table: Table, y: Array) -> "EstimatorModel":
-        """The same estimator, fitted anew on other rows. For a classifier ``y`` holds codes."""
-        if type(self.estimator) is FrozenEstimator:
-            raise ConformalError("A FrozenEstimator cannot be fitted on folds. Unwrap it.")
-        data = table.data(self.columns_)
+    def unfitted(self) -> Any:
+        """A copy of the estimator to fit."""
+        return unfitted_copy(self.estimator)
+
+    def refit(
+        self, table: Table, y: Array, rows: Array, params: Mapping[str, Any] | None = None
+    ) -> "EstimatorModel":
+        """The same estimator, fitted anew on some ``rows``. For a classifier ``y`` holds codes.
+
+        Those ``params`` of its ``fit`` that have a value for each row are cut to these rows.
+        """
+        estimator, own = self.unfitted(), table.take(rows)
+        X, kernel_columns = own.data(self.columns_), rows if is_pairwise(estimator) else None
+        if kernel_columns is not None:
+            X = own.numbers(self.columns_)[:, kernel_columns]
+        elif reads_text(split_pipeline(estimator)[0]) and np.ndim(X) == 2:
+            X = np.asarray(X, object)[:, 0]
+        cut = {
+            name: np.asarray(value)[rows] if _has_length(value, len(table)) else value
+            for name, value in (params or {}).items()
+        }
         with blaming(f"Fitting a copy of the {self.describe()}"):
-            fitted = clone(self.estimator).fit(
-                data, y if self.classes_ is None else self.classes_[y]
-            )
-        return EstimatorModel.bound(fitted, data, self.classes_)
+            estimator.fit(X, y[rows] if self.classes_ is None else self.classes_[y[rows]], **cut)
+        model = EstimatorModel.bound(estimator, X)
+        model.columns_, model.kernel_columns_ = model.columns_ or self.columns_, kernel_columns
+        if self.classes_ is not None:
+            model.bind_classes(own, self.classes_, self.classes_)
+        return model
+
+
+def _has_length(value: Any, rows: int) -> bool:
+    return isinstance(value, list | np.ndarray | pd.Series) and len(value) == rows

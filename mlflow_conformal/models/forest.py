@@ -38,13 +38,22 @@ def fast_forest(estimator: Any) -> "Forest | None":
     return forest
 
 
+def _allows_gaps(tree: Any) -> bool:
+    """Its tags do not tell: some releases refuse missing values under ``monotonic_cst``."""
+    try:
+        tree.apply(np.full((1, tree.n_features_in_), np.nan, np.float32))
+    except ValueError:
+        return False
+    return True
+
+
 class Forest:
     """The split nodes of all trees in one array, and their leaves' values in another."""
 
     def __init__(self, estimator: Any) -> None:
         trees = [member.tree_ for member in estimator.estimators_]
         self.width: int = estimator.n_features_in_
-        self.allows_gaps: bool = estimator.estimators_[0].__sklearn_tags__().input_tags.allow_nan
+        self.allows_gaps = _allows_gaps(estimator.estimators_[0])
         n_leaves = sum(tree.n_leaves for tree in trees)
         self.nodes = np.empty((n_leaves - len(trees), 4), np.int32)
         self.values = np.empty((n_leaves, trees[0].value.shape[2]))

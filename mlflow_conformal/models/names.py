@@ -10,10 +10,30 @@ def feature_names(model: Any) -> list[str] | None:
     names = getattr(model, "feature_names_in_", None)
     if names is None and type(model).__name__ == "Booster":
         names = model.feature_name() if hasattr(model, "feature_name") else model.feature_names
-    # LightGBM invents names for an array's columns.
-    if names is None or list(names) == [f"Column_{place}" for place in range(len(names))]:
+    if names is None:
+        names = getattr(model, "feature_names_", None)  # CatBoost's.
+    if names is None:
+        inner = _first_reader(model)
+        return None if inner is None else feature_names(inner)
+    # LightGBM and CatBoost invent names for an array's columns.
+    invented = ([f"{start}{place}" for place in range(len(names))] for start in ("Column_", ""))
+    from_frame = hasattr(model, "feature_names_in_") and list(names[:1]) == ["0"]
+    return [str(name) for name in names] if from_frame or list(names) not in invented else None
+
+
+def _first_reader(model: Any) -> Any:
+    """The fitted estimator to which one of scikit-learn's wrappers hands its input unchanged."""
+    if not type(model).__module__.startswith("sklearn.") or hasattr(model, "estimators_features_"):
         return None
-    return [str(name) for name in names]
+    state = vars(model)
+    inner = [
+        *(step for _, step in state.get("steps", ())),
+        *(state.get(name) for name in ("best_estimator_", "estimator_", "regressor_")),
+        *(one.estimator for one in state.get("calibrated_classifiers_", ())),
+        *state.get("estimators_", ())[:1],
+        state.get("estimator"),
+    ]
+    return next((one for one in inner if hasattr(one, "fit")), None)
 
 
 def matching(names: Sequence[str], present: Sequence[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.models.base import Batch, Model
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.folder import ModelFolder
+from mlflow_conformal.models.libraries import settings_lost
 
 _CASTS = {
     "double": "float64",
@@ -51,6 +52,9 @@ class PyfuncModel(Model, kind="mlflow_model"):
                 del casts[name]  # MLflow will say that it does not fit.
         return data.astype(casts)
 
+    def native(self) -> Any:
+        return self.folder.native()
+
     def describe(self) -> str:
         return f"MLflow model {self.uri}"
 
@@ -74,6 +78,11 @@ class NativeModel(EstimatorModel, kind="mlflow_estimator"):
         super().bind(data, spare)
         if self.names_ is None:  # It was fitted on an array, whose columns the signature may name.
             self.columns_ = self.folder.columns(data) or self.columns_
+
+    def unfitted(self) -> Any:
+        if self.folder.pyfunc.loader_module in ("mlflow.xgboost", "mlflow.catboost"):
+            raise settings_lost(f"The model {self.uri}")
+        return super().unfitted()
 
     identity = PyfuncModel.identity
 

@@ -1,6 +1,6 @@
 """Models that are a function, or columns of predictions made elsewhere."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,16 @@ class FunctionModel(Model, kind="function_model"):
     def predict(self, batch: Batch) -> Any:
         return self.function(batch.table.data())
 
+    def native(self) -> Any:
+        owner = getattr(self.function, "__self__", None)  # As in ``forest.predict_proba``.
+        return owner if hasattr(owner, "predict") else None
+
     def describe(self) -> str:
         return f"function {getattr(self.function, '__name__', type(self.function).__name__)}"
 
-    def identity(self) -> Hashable:
-        return id(self.function)
+    @property
+    def borrowed(self) -> Any:
+        return self.function
 
 
 class ColumnModel(Model, kind="column_model"):
@@ -47,6 +52,9 @@ class ColumnModel(Model, kind="column_model"):
             if batch.table.schema.columns is None
             else pd.DataFrame(columns, None, self.names)
         )
+
+    def _names_of(self, output: Any) -> Sequence[Any] | None:
+        return self.names if all(isinstance(name, str) for name in self.names) else None
 
     def describe(self) -> str:
         return f"column {', '.join(map(str, self.names))}"

@@ -1,6 +1,6 @@
 """Labelled rows to learn from, with predictions by models that never saw them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,11 +21,15 @@ FOLDS = 5
 
 @dataclass(frozen=True)
 class Training:
-    """Rows whose ``batch.output`` is out of sample. For a classifier ``y`` holds class codes."""
+    """Rows whose ``batch.output`` is out of sample. For a classifier ``y`` holds class codes.
+
+    ``of_model`` says that they were given as the model's own training rows.
+    """
 
     batch: Batch
     y: Array
     seed: int
+    of_model: bool = False
 
     def __len__(self) -> int:
         return len(self.y)
@@ -33,7 +37,7 @@ class Training:
     @classmethod
     def seen_by(cls, model: Model, table: Table, y: Array, seed: int) -> "Training":
         """Rows that ``model`` may have been fitted on."""
-        return cls(Batch(table, model, run=_HeldOut(model, table, y, seed).run), y, seed)
+        return cls(Batch(table, model, run=_HeldOut(model, table, y, seed).run), y, seed, True)
 
     def take(self, rows: Array) -> "Training":
         """Some of the rows."""
@@ -133,6 +137,32 @@ def unitless(values: Array, unit: float) -> Array:
     return np.asarray(np.round(values / unit * 2**12) / 2**12)
 
 
+class CrossFitted:
+    """Each row's results under a copy of the model that was fitted on the other folds."""
+
+    def __init__(
+        self,
+        model: EstimatorModel,
+        table: Table,
+        y: Array,
+        seed: int,
+        params: Mapping[str, Any] | None = None,
+    ) -> None:
+        splits = _folds(len(y), FOLDS, seed)
+        self._rows = [held for _, held in splits]
+        self._copies = [
+            Batch(table.take(held), model.refit(table, y, learnt, params))
+            for learnt, held in splits
+        ]
+
+    def run(self, batch: Batch, summaries: Sequence[Summary]) -> Results:
+        """The results for all the rows, in their order."""
+        return {
+            key: gather([copy.read(key) for copy in self._copies], self._rows)
+            for key in (None, *summaries)
+        }
+
+
 class _HeldOut:
     """Out-of-bag predictions where the model has them, else those of copies fitted on folds."""
 
@@ -141,13 +171,9 @@ class _HeldOut:
 
     def run(self, batch: Batch, summaries: Sequence[Summary]) -> Results:
         if isinstance(self.model, EstimatorModel) and self._in_bag is not None:
-            return self.model.run(batch, summaries, self._in_bag)
-        if self._copies:
-            rows = [held for held, _ in self._copies]
-            return {
-                key: gather([copy.read(key) for _, copy in self._copies], rows)
-                for key in (None, *summaries)
-            }
+            return self.model.run_out_of_bag(batch, summaries, self._in_bag)
+        if self._cross_fitted is not None:
+            return self._cross_fitted.run(batch, summaries)
         own = self.model.run(batch, summaries)
         return own | {None: self._unmemorised(batch, own[None])}
 
@@ -156,18 +182,15 @@ class _HeldOut:
         return in_bag(self.model, len(self.y)) if grown_on(self.model, self.y) else None
 
     @cached_property
-    def _copies(self) -> list[tuple[Array, Batch]]:
-        """Each fold's rows under a copy fitted on the others; none if the model cannot be."""
+    def _cross_fitted(self) -> CrossFitted | None:
+        """None if the model cannot be fitted again."""
         if not isinstance(self.model, EstimatorModel):
-            return []
-        copies = []
+            return None
         try:
-            for fitted_on, held in _folds(len(self.y), FOLDS, self.seed):
-                copy = self.model.refit(self.table.take(fitted_on), self.y[fitted_on])
-                copies.append((held, Batch(self.table.take(held), copy)))
-                copies[-1][1].read(None)
+            copies = CrossFitted(self.model, self.table, self.y, self.seed)
+            copies.run(Batch(self.table, self.model), ())
         except ConformalError:
-            return []
+            return None
         return copies
 
     def _unmemorised(self, batch: Batch, own: Array) -> Array:
@@ -177,7 +200,7 @@ class _HeldOut:
         targets = unitless(self.y - center, unit) if own.ndim == 1 else self.y
         stand_in = fit_forest(features, targets, self.seed, min_samples_leaf=3)
         stand_in.classes_ = None if own.ndim == 1 else np.arange(own.shape[1])
-        drawn = in_bag(stand_in, len(self.y))
-        honest = center + unit * stand_in.run(array_batch(features, stand_in), (), drawn)[None]
+        rows, drawn = array_batch(features, stand_in), in_bag(stand_in, len(self.y))
+        honest = center + unit * stand_in.run_out_of_bag(rows, (), drawn)[None]
         memorised = _errors(own, self.y).mean() < 0.75 * _errors(honest, self.y).mean()
         return np.asarray(honest if memorised else own)

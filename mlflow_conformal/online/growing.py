@@ -7,7 +7,8 @@ import numpy as np
 
 from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.calibration import Level, Ranking, Rows, Score, Side, Tally, rank
-from mlflow_conformal.core.checks import as_finite_vector, generator
+from mlflow_conformal.core.checks import as_finite_vector
+from mlflow_conformal.core.fingerprints import uniform_draws
 from mlflow_conformal.core.integrals import Bounds, crps_of_points
 from mlflow_conformal.core.runs import Runs, sorting
 
@@ -102,4 +103,6 @@ def semi_online_p_values(scores: Any, calibration: Any = (), random_state: Seed 
     """
     both = np.concatenate([as_finite_vector(s, "The score", len(s)) for s in (calibration, scores)])
     tally = tally_in_turn(both, np.zeros(len(both), np.intp), len(scores))
-    return np.asarray(tally.at_least(generator(random_state, "stream").random(len(scores))))
+    turns = np.arange(len(calibration), len(both), dtype=np.uint64)
+    keys = both[len(calibration) :].view(np.uint64) + turns
+    return np.asarray(tally.at_least(uniform_draws(random_state, lambda: keys, (1, len(keys)))[0]))

@@ -7,8 +7,9 @@ import numpy as np
 
 from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.calibration import Rows
-from mlflow_conformal.core.checks import as_amount, as_count, as_level, generator
+from mlflow_conformal.core.checks import as_amount, as_count, as_level
 from mlflow_conformal.core.distribution import Distribution
+from mlflow_conformal.core.fingerprints import uniform_draws
 from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.sources import labelled
 from mlflow_conformal.online.growing import GrowingCalibration
@@ -16,6 +17,7 @@ from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
 from mlflow_conformal.predictors.regressor import ConformalRegressor
 from mlflow_conformal.predictors.resampling import Bootstrap
 from mlflow_conformal.predictors.views import ClassView, Draws, RegressionView
+from mlflow_conformal.premises.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -89,19 +91,25 @@ class Stream:
         self.confidence = as_level(confidence)
         self.window = None if window is None else as_count(window, "window")
         self.adapt = as_amount(adapt, "adapt")
-        self._rng = generator(random_state, "stream") if smoothing else None
+        self._smoothing, self._seed = smoothing, random_state
+        self._arrivals = len(predictor.ledger)
         self.predictor = predictor
 
     def run(self, X: Any, y: Any) -> StreamResult:
         """Go through labelled rows in their order. Call it again as more arrive."""
         base = self.predictor
-        table, targets = base.read(labelled(X, y).local())
+        rows = labelled(X, y).local()
+        table, targets = base.read(rows)
         readings = base.members.finish(base.members.measure(table))
-        view, new = base.view_of(table, readings), base.score_readings(readings, table, targets)
-        draws = view.draw(self._rng) if isinstance(view, ClassView) else None
+        observed = base.observed(readings, table, targets)
+        view, new = base.view_of(table, readings), base.record(observed)
+        # Equal rows need their own draws, and so do rows that each come to a new stream.
+        turns, draws = np.arange(len(table), dtype=np.uint64) + np.uint64(self._arrivals), None
+        if isinstance(view, ClassView):
+            draws = view.draw(self._seed, turns) if self._smoothing else Draws()
         if draws is not None:  # The draw that is judged must be the one that is kept.
             new.scores[draws.table] = view.own_scores(targets, draws.u)
-        base.refuse_training_rows(new.rows["fingerprint"], targets, base.ledger.spent)
+        base.refuse_training_rows(rows, new.calibrated.prints, base.ledger.spent)
         ledger = base.extended_ledger(new)
         codes = ledger.rows["code"]
         tables = {
@@ -113,17 +121,26 @@ class Stream:
         known = np.arange(len(base.ledger.sizes) - 1)
         levels[known] = base.ledger.level(self.confidence, known)
         if draws is None:
-            result = self._regress(view, targets, levels)
+            keys = new.calibrated.prints + turns
+            result = self._regress(view, targets, levels, keys)
         else:
             result = self._classify(view, targets, draws, levels)
-        adapted, guarantee = None, base.guarantee
+        adapted, guarantee, premises = None, base.guarantee, base.premises_
         if self.adapt:
             adapted, guarantee = (float(self.confidence), levels), Guarantee.LONG_RUN
         elif guarantee == Guarantee.LONG_RUN:
             guarantee = Guarantee.APPROXIMATE
+        elif guarantee == Guarantee.FINITE_SAMPLE and premises[1][1] != "declared":
+            found = base.exchangeability_of(Sample(rows), observed, new)
+            if found.violated:
+                guarantee, premises = Guarantee.APPROXIMATE, [premises[0], tuple(found)]
         self.predictor = base.replace(
-            ledger_=ledger.latest(self.window, adapted), guarantee_=guarantee.value
+            ledger_=ledger.latest(self.window, adapted),
+            guarantee_=guarantee.value,
+            premises_=premises,
+            confidence_=float(self.confidence),
         )
+        self._arrivals += len(table)
         return result
 
     def _levels_in_force(
@@ -140,8 +157,8 @@ class Stream:
             levels[code] = level + self.adapt * (target - (p + level > 1 + 1e-12))
         return seen
 
-    def _regress(self, view: RegressionView, y: Array, levels: Array) -> StreamResult:
-        tau = None if self._rng is None else self._rng.random(len(y))
+    def _regress(self, view: RegressionView, y: Array, levels: Array, keys: Array) -> StreamResult:
+        tau = uniform_draws(self._seed, lambda: keys, (1, len(y)))[0] if self._smoothing else None
         tally = view.ranking.tally(view.score, view.location, y, view.rows)
         used = self._levels_in_force(
             tally.p_value(None, view.score.two_sided), view.rows.codes, levels
@@ -181,5 +198,7 @@ def enbpi(
     """
     cv = Bootstrap(n_resamples, block_size, plus=False)
     options.setdefault("nonconformity", "signed")
-    predictor = ConformalRegressor(estimator, cv=cv, **options).fit(X, y)
+    rows = labelled(X, y).local()
+    predictor = ConformalRegressor(estimator, cv=cv, **options)
+    predictor.fit(rows.data, rows.y, time=np.arange(len(rows)))
     return Stream(predictor, confidence, window=len(predictor.ledger), adapt=adapt)

@@ -1,7 +1,7 @@
 """What a calibrated classifier or regressor holds, and how it turns rows into views."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +11,9 @@ from sklearn.exceptions import NotFittedError
 
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.calibration import rows_needed
+from mlflow_conformal.core.categories import MISSING
+from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.digests import digest_of
 from mlflow_conformal.core.errors import ConformalError, UnboundedWarning, count
 from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.parts import Part
@@ -19,7 +22,9 @@ from mlflow_conformal.models.base import Batch
 from mlflow_conformal.predictors.ledger import Ledger
 from mlflow_conformal.predictors.members import Members
 from mlflow_conformal.predictors.views import View
+from mlflow_conformal.premises.assumptions import NO_DRIFT, UNRECORDED, Assumption, as_table
 from mlflow_conformal.signals.base import Signal
+from mlflow_conformal.signals.weights import DensityRatio
 
 V = TypeVar("V", bound=View)
 
@@ -44,6 +49,8 @@ class Answering(Part, Generic[V]):
     seed_: int
     confidence_ = 0.9
     by_class_ = False
+    premises_: Sequence[tuple[Any, ...]] = tuple(map(tuple, UNRECORDED))
+    sample_columns_: dict[str, Any] | None = None
     candidates_: list[dict[str, Any]] | None = None
 
     def _view(self, view: View, readings: dict[str, Any]) -> V:
@@ -105,8 +112,35 @@ class Answering(Part, Generic[V]):
 
     @property
     def calibration_id(self) -> str:
-        """A hash of the calibration scores. Served answers carry it."""
-        return self.ledger.id
+        """A hash of the scores, the model and the method. Served answers carry it."""
+        ledger = self.ledger
+        if ledger.id is None:
+            method = [getattr(self, name, None) for name in ("members_", "score_", "bounds_")]
+            scores = [ledger.scores, ledger.rows, ledger.names, ledger.adapted]
+            ledger.id = digest_of([method, scores])[:8]
+        return ledger.id
+
+    @property
+    def assumptions(self) -> pd.DataFrame:
+        """Each premise of the guarantee, and whether it was checked, declared or only assumed."""
+        recorded = [Assumption(*premise) for premise in self.premises_]
+        return as_table([*recorded, *self._method_assumptions(), NO_DRIFT])
+
+    def _method_assumptions(self) -> list[Assumption]:
+        if "weights" not in self.signals:
+            return []
+        detail = "The weights are the target population's density over the calibration rows'."
+        estimated = isinstance(self.signals["weights"].source(), DensityRatio)
+        return [Assumption("true weights", "assumed" if estimated else "declared", detail)]
+
+    def state(self) -> dict[str, Any]:
+        if "ledger_" in vars(self):
+            self.calibration_id  # noqa: B018 - fixed before the model is pickled, which changes it
+        return super().state()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.state()
+        return self.__dict__
 
     @property
     def default_confidence(self) -> float:
@@ -142,7 +176,7 @@ class Answering(Part, Generic[V]):
     ) -> V:
         """A view of known readings: the members' mean, and for CV+ those of ``each`` member."""
         categories = pooled.get("mondrian")
-        rows = self.ledger.place(categories, pooled.get("weights"))
+        rows = self.ledger.place(categories, pooled.get("weights"), len(table))
         return self._view(
             View(table, self.ledger, self.ledger.tables, pooled["output"], categories, rows, None),
             each or pooled,
@@ -154,6 +188,28 @@ class Answering(Part, Generic[V]):
         runs = self.members.runs(len(table))
         for run in runs:
             yield run, self.view(table if len(runs) == 1 else table.take(run))
+
+    def warn_of_small_categories(self, confidence: Fraction | None = None) -> None:
+        """Warn, by default for the level to be served, of categories with too few rows for it."""
+        ledger, level = self.ledger, confidence or as_level(self.default_confidence)
+        needed, sizes = self.rows_needed(level), ledger.effective_sizes()[:-1]
+        # A bin for missing values exists whether or not any are missing.
+        expected = np.array(ledger.names or [""], object) != MISSING
+        small = np.flatnonzero((sizes < needed) & (expected | (sizes > 0)))
+        if not len(small):
+            return
+        unit = "calibration entities" if ledger.by_entity else "calibration rows"
+        message = f"{float(level) * 100:g}% confidence needs at least {needed:,} {unit}"
+        if ledger.names is None:
+            message += f", and there are {sizes[0]:,.0f}. So every answer is unbounded."
+        else:
+            shown = [f"{ledger.names[code]!r} has {sizes[code]:,.0f}" for code in small[:5]]
+            more = f", and {len(small) - 5:,} more fall short" * (len(small) > 5)
+            result = (
+                "Such a class is in every set" if self.by_class_ else "Their rows are unbounded"
+            )
+            message += f" in each category: {', '.join(shown)}{more}. {result}."
+        warnings.warn(message, UnboundedWarning, stacklevel=3)
 
     def _warn_unbounded(self, view: V, confidence: Fraction, lacking: Any) -> None:
         if lacking.any() and len(view):

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 
 from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.autolog import without_autologging
 from mlflow_conformal.core.checks import as_level
-from mlflow_conformal.core.errors import ConformalError, blaming, listing
-from mlflow_conformal.core.sources import Columns, LocalRows, labelled
-from mlflow_conformal.core.table import Schema
-from mlflow_conformal.models.base import Batch, Model
+from mlflow_conformal.core.errors import ConformalError, listing
+from mlflow_conformal.core.sources import Columns
+from mlflow_conformal.models.base import Model
+from mlflow_conformal.models.tasks import infer_task
 from mlflow_conformal.models.training import Training
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.predictors.classifier import ConformalClassifier
 from mlflow_conformal.predictors.members import Member, Members, as_model
 from mlflow_conformal.predictors.regressor import ConformalRegressor
+from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.scores.classification import CLASS_SCORES
 from mlflow_conformal.scores.regression import capped
 from mlflow_conformal.signals.mondrian import Bins, ByClass
@@ -29,6 +31,7 @@ _STANDARD_ERRORS = 2
 _MISSES_A_BIN = 10
 
 
+@without_autologging()
 def auto_calibrate(
     model: Any,
     X: Any,
@@ -37,17 +40,21 @@ def auto_calibrate(
     confidence: float = 0.9,
     per_class: bool = False,
     task: str | None = None,
+    time: Any = None,
+    entity: Any = None,
+    independent: bool = False,
     **options: Any,
 ) -> Any:
     """Calibrate with the score, difficulty and categories that do best at ``confidence``.
 
     Methods are judged by interval score or set size: on out-of-bag or cross-fitted predictions
     of ``train``, or without it on half of the calibration rows, which then give no scores. So the
-    finite-sample guarantee holds. ``candidates`` of the result lists what was tried.
+    finite-sample guarantee holds. ``candidates`` of the result lists what was tried, and the
+    result is served at ``confidence``. No method that stores rows is tried.
 
     Parameters
     ----------
-    model, X, y, train
+    model, X, y, train, time, entity, independent
         As for the predictors and their ``calibrate``.
     per_class
         For a classifier, cover every class at the level.
@@ -56,16 +63,22 @@ def auto_calibrate(
     **options
         Constructor arguments that every candidate must have, such as ``bounds`` or ``mondrian``.
     """
-    level, adapter, shown = as_level(confidence), as_model(model), labelled(X, y).preview()
-    kind = _kind(task or _task_of(adapter, shown, options), per_class, options)
+    rows = Sample.of(X, y, time, entity, independent)
+    level, adapter, shown = as_level(confidence), as_model(model), rows.rows.preview()
+    task = task or ("classification" if "classes" in options else infer_task(adapter, shown))
+    kind = _kind(task, per_class, options)
     # The scout reads every column that any candidate may need.
-    widest = {"difficulty": "knn"} if kind is ConformalRegressor else {}
+    widest = {"difficulty": "model"} if kind is ConformalRegressor else {}
     scout: ConformalPredictor[Any] = kind(adapter, **widest | options)
-    rows, member = scout.bind(X, y)
+    member, scout.confidence_ = scout.bind(rows), float(level)
     enough = train is not None or len(rows) >= 2 * _FEWEST_ROWS
-    training, rows, spent = scout.find_training(rows, train, enough, share=1 / 2)
-    if training is None or len(training) < _FEWEST_ROWS:
-        return kind(model, **options).calibrate(X, y, train)
+    found = scout.find_training(rows, train, enough, share=1 / 2)
+    if found[0] is None or len(found[0]) < _FEWEST_ROWS:
+        plain: ConformalPredictor[Any] = kind(model, **options)
+        member, plain.confidence_ = plain.bind(rows), float(level)
+        training, rows, spent = plain.find_training(rows, train, member.learns)
+        return plain.complete(member, rows, training, spent)
+    training, rows, spent = found[0], found[1], found[2]
 
     def candidate(method: dict[str, Any]) -> tuple[ConformalPredictor[Any], Member]:
         predictor = scout.replace(**kind(model, **method | options).get_params(deep=False))
@@ -118,27 +131,6 @@ def _choose(costs: Array) -> tuple[int, Array]:
     return int(np.where(savings.mean(axis=1) >= margins, means, np.inf).argmin()), means
 
 
-def _task_of(model: Model, rows: LocalRows, options: dict[str, Any]) -> str:
-    estimator = getattr(model, "estimator", None)
-    if (
-        "classes" in options
-        or hasattr(estimator, "classes_")
-        or hasattr(estimator, "predict_proba")
-    ):
-        return "classification"
-    if hasattr(estimator, "get_params"):
-        return "regression"
-    model.bind(rows.data, ())
-    with blaming("The model"):
-        output = np.asarray(
-            model.predict(Batch(Schema.of(rows.data).read(rows.data).take(slice(20)), model))
-        )
-    binary = rows.y.dtype.kind not in "fiu" or (
-        np.isin(rows.y, (0, 1)).all() and ((output >= 0) & (output <= 1)).all()
-    )
-    return "classification" if binary or output.size > len(output) else "regression"
-
-
 def _methods(task: str, model: Model, level: Fraction, rows: int) -> list[dict[str, Any]]:
     """Constructor arguments to try, the likeliest to win first."""
     if task == "classification":
@@ -148,7 +140,6 @@ def _methods(task: str, model: Model, level: Fraction, rows: int) -> list[dict[s
         *({"nonconformity": ResidualQuantiles(coverage, shift)} for shift in (True, False)),
         {},
         {"nonconformity": "signed"},
-        {"difficulty": "knn"},
         {"difficulty": "model"},
     ]
     if n_bins > 1:

@@ -9,14 +9,17 @@ from sklearn.base import ClassifierMixin
 from mlflow_conformal.core import limits
 from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.categories import Categories, positions, spell
-from mlflow_conformal.core.checks import as_level, generator, refuse_rows
+from mlflow_conformal.core.checks import as_level, refuse_rows
 from mlflow_conformal.core.errors import ConformalError, count, listing
 from mlflow_conformal.core.sources import Columns, LocalRows, SparkRows
 from mlflow_conformal.core.table import Table
-from mlflow_conformal.models.base import Model
+from mlflow_conformal.models.base import Batch, Model
+from mlflow_conformal.models.classes import backwards_class
+from mlflow_conformal.models.sampling import SAMPLE_ROWS
 from mlflow_conformal.predictors.answering import joined
 from mlflow_conformal.predictors.base import ConformalPredictor
-from mlflow_conformal.predictors.views import ClassView, View
+from mlflow_conformal.predictors.views import ClassView, Draws, View
+from mlflow_conformal.premises.assumptions import Assumption, Status
 from mlflow_conformal.scores.classification import UserScore, as_class_score
 from mlflow_conformal.signals.base import Signal
 from mlflow_conformal.signals.mondrian import ByClass, as_categorizer
@@ -29,14 +32,15 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassView], kind="
     ----------
     model
         A fitted estimator or Pipeline; or a function, MLflow model URI or `Column` that gives
-        probabilities. With ``cv``, an estimator to fit.
+        probabilities or logits. With ``cv``, an estimator to fit.
     nonconformity
         ``"hinge"``, ``"margin"``, ``"aps"``, ``"raps"``, ``"saps"``, ``"top_k"``, or a function
         from ``(n, classes)`` probabilities to scores of that shape.
     mondrian
         Categories that each get the guarantee: `ByClass`, `Groups`, `Bins`, or a function.
     classes
-        The labels of the model's columns, if neither it nor its output names them.
+        The labels of the model's columns, if neither it nor its output names them and they are not
+        0 … k − 1 or booleans.
     weights, cv, random_state
         As for `ConformalRegressor`.
 
@@ -72,9 +76,15 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassView], kind="
         self.random_state = random_state
 
     def predict(self, X: Any) -> Array:
-        """The likeliest label of each row."""
-        best = self.outputs(X).argmax(axis=1)
-        return np.asarray(self.classes_[best])
+        """The model's own label of each row, which is the likeliest unless it has thresholds."""
+        return self.labels_of(self.schema.read(X))
+
+    def labels_of(self, table: Table, output: Array | None = None) -> Array:
+        """``predict`` for checked rows, whose probabilities may be known."""
+        codes = self.members.own_labels(table)
+        if codes is None:
+            codes = (self.members.output(table) if output is None else output).argmax(axis=1)
+        return np.asarray(self.classes_[codes])
 
     def predict_proba(self, X: Any) -> Array:
         """The model's own probabilities, in the order of ``classes_``."""
@@ -86,17 +96,19 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassView], kind="
         """Booleans of shape ``(n, classes)``: the labels that each row keeps.
 
         Smoothing makes coverage exact rather than conservative, at the price of random answers.
+        Under a whole-number ``random_state`` a row gets the same answer in any batch.
         """
-        level, rng, parts = as_level(confidence), generator(random_state) if smoothing else None, []
+        level, parts = as_level(confidence), []
         for _, view in self.views(X):
             self._warn_unbounded(view, level, view.unbounded_classes(level))
-            parts.append(view.sets(level, view.draw(rng)))
+            parts.append(view.sets(level, view.draw(random_state) if smoothing else Draws()))
         return joined(parts)
 
     def predict_p(self, X: Any, smoothing: bool = False, random_state: Seed = None) -> Array:
         """The p-value of each label, of shape ``(n, classes)``."""
-        rng = generator(random_state) if smoothing else None
-        return joined([view.p_values(view.draw(rng)) for _, view in self.views(X)])
+        return joined(
+            [v.p_values(v.draw(random_state) if smoothing else Draws()) for _, v in self.views(X)]
+        )
 
     def targets(self, y: Array) -> Array:
         refuse_rows(pd.isna(y), "y is missing", "Label or remove those rows.")
@@ -121,7 +133,8 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassView], kind="
     def describe_score(self) -> str:
         if isinstance(self.score_, UserScore):
             return f"{getattr(self.score_.function, '__name__', 'function')}(probabilities)"
-        return self.score_.kind_name if repr(self.score_).endswith("()") else repr(self.score_)
+        named = isinstance(self.nonconformity, str) or repr(self.score_).endswith("()")
+        return self.score_.kind_name if named else repr(self.score_)
 
     def _signals(self) -> dict[str, Signal]:
         self.score_ = as_class_score(self.nonconformity)
@@ -131,19 +144,42 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassView], kind="
         return {"mondrian": as_categorizer(self.mondrian, None)}
 
     def _bind_classes(self, model: Model, table: Table | None, rows: LocalRows | SparkRows) -> None:
-        if self.classes is not None:
-            classes = np.asarray(pd.Index(list(self.classes)))
-        elif table is None:
-            classes = np.asarray(pd.Index(pd.unique(rows.labels())).dropna().sort_values())
+        declared = None if self.classes is None else np.asarray(pd.Index(list(self.classes)))
+        if table is not None:
+            model.bind_classes(table, rows.labels(), declared)
+        elif declared is None:
+            model.classes_ = np.asarray(pd.Index(pd.unique(rows.labels())).dropna().sort_values())
         else:
-            model.classes_ = np.zeros(0)  # Asks for probabilities.
-            classes = model.find_classes(table, rows.labels())
-        self.classes_ = model.classes_ = classes
+            model.classes_ = declared
+        assert model.classes_ is not None
+        self.classes_ = classes = model.classes_
         if classes.ndim != 1 or not 2 <= len(classes) == len(set(self.labels)):
             raise ConformalError(
                 f"Classes must be two or more distinct labels: {listing(classes)}."
             )
         limits.refuse_above(len(classes), limits.CATEGORIES, "classes", "Is this a regression?")
+        if table is not None and model.output_.source in ("names", "assumed"):
+            self._refuse_backwards(model, table, self.targets(rows.preview().y))
+
+    def _refuse_backwards(self, model: Model, table: Table, y: Array) -> None:
+        some = np.arange(0, len(y), -(-len(y) // (4 * SAMPLE_ROWS)))
+        code = backwards_class(Batch(table.take(some), model).output, y[some])
+        if code is not None:
+            raise ConformalError(
+                f"What was taken for the probability of {self.classes_.tolist()[code]!r} is lowest "
+                "in that class's own rows. Pass classes=[…] (--classes) in the order of the "
+                "model's columns; a single column stands for the second of two."
+            )
+
+    def _method_assumptions(self) -> list[Assumption]:
+        known: dict[str, tuple[Status, str]] = {
+            "model": ("checked", "The model names the class of each probability."),
+            "names": ("checked", "The names of the model's columns hold the labels."),
+            "classes": ("declared", "The model's columns are in the order of classes."),
+            "assumed": ("assumed", "The model's columns are in the order of the sorted labels."),
+        }
+        order = Assumption("class order", *known[self.members.first.model.output_.source])
+        return [order, *super()._method_assumptions()]
 
     def _observe(self, measured: Columns, y: Array, rng: np.random.Generator) -> Columns:
         observed = measured | {"y": y}

@@ -1,6 +1,5 @@
 """What calibration keeps of each row, in order of arrival."""
 
-import hashlib
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, Self
@@ -15,6 +14,7 @@ from mlflow_conformal.core.integrals import SignedCalibration
 from mlflow_conformal.core.limits import CATEGORIES, refuse_above
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.sources import Columns, stack
+from mlflow_conformal.core.used_rows import UsedRows
 
 
 class Ledger(Part, kind="ledger"):
@@ -25,13 +25,17 @@ class Ledger(Part, kind="ledger"):
     scores
         The rows' scores, by the name of the score.
     rows
-        Their ``code`` and ``fingerprint``, and where used their ``weight`` and ``judges``.
+        Their ``code``, and where used their ``weight`` and ``judges``.
     names
         The names of the category codes; None without Mondrian categories.
-    spent
-        Fingerprints of the rows that the model or the signals learnt from.
+    calibrated, spent
+        The rows themselves, and those that the model or the signals learnt from.
     adapted
         A confidence level, and the level that a stream reached for it in each category.
+    by_entity
+        Whether the weights give each entity a total of 1, as much as a test row has.
+    id
+        The predictor's ``calibration_id``, once that has been asked for.
     """
 
     def __init__(
@@ -39,14 +43,20 @@ class Ledger(Part, kind="ledger"):
         scores: Columns,
         rows: Columns,
         names: list[str] | None,
-        spent: Array,
+        calibrated: UsedRows,
+        spent: UsedRows,
         adapted: tuple[float, Array] | None = None,
+        by_entity: bool = False,
+        id: str | None = None,
     ) -> None:
         self.scores = scores
         self.rows = rows
         self.names = names
+        self.calibrated = calibrated
         self.spent = spent
         self.adapted = adapted
+        self.by_entity = by_entity
+        self.id = id
         self.prepare()
 
     def __len__(self) -> int:
@@ -73,22 +83,14 @@ class Ledger(Part, kind="ledger"):
             for name, s in self.scores.items()
         }
 
-    @cached_property
-    def id(self) -> str:
-        """A short hash of everything that decides the answers."""
-        digest = hashlib.sha256(repr(self.names).encode())
-        for values in (*self.scores.values(), *self.rows.values(), *(self.adapted or ())):
-            digest.update(np.ascontiguousarray(values).data)
-        return digest.hexdigest()[:8]
-
     def _relative(self, weights: Array | None) -> Array | None:
         """Equal weights become exactly 1, and so give the unweighted ranks."""
         return None if weights is None else weights / self._top_weight
 
-    def place(self, categories: Categories | None, weights: Array | None) -> Rows:
-        """Where test rows stand in the tables."""
+    def place(self, categories: Categories | None, weights: Array | None, rows: int) -> Rows:
+        """Where ``rows`` test rows stand in the tables."""
         codes = 0 if categories is None else categories.among(self._index)
-        return Rows(codes, self._relative(weights))
+        return Rows(codes, self._relative(np.ones(rows) if self.by_entity else weights))
 
     def level(self, confidence: Fraction, codes: Any) -> Level:
         """The level at which these categories' tables are read for ``confidence``.
@@ -107,6 +109,8 @@ class Ledger(Part, kind="ledger"):
 
     def effective_sizes(self) -> Array:
         """Kish's effective sample size of each category: its rows, if they are unweighted."""
+        if self.by_entity:
+            return np.bincount(self.rows["code"], self.rows["weight"], len(self.sizes)).round()
         if "weight" not in self.rows:
             return self.sizes.astype(np.float64)
         weights = self.rows["weight"] / self._top_weight
@@ -123,10 +127,18 @@ class Ledger(Part, kind="ledger"):
             refuse_above(len(names), CATEGORIES, "categories", "Pool rare ones with min_size.")
             codes = Categories(codes, newer.names).among(positions(names)).astype(np.int32)
         rows = stack([self.rows, newer.rows | {"code": codes}])
-        return type(self)(stack([self.scores, newer.scores]), rows, names, self.spent)
+        calibrated = self.calibrated.extended(newer.calibrated)
+        return type(self)(stack([self.scores, newer.scores]), rows, names, calibrated, self.spent)
+
+    def reordered(self, order: Array) -> Self:
+        """The same rows, just observed, in another order."""
+        scores, rows = ({k: v[order] for k, v in part.items()} for part in (self.scores, self.rows))
+        calibrated = UsedRows(self.calibrated.prints[order])
+        return type(self)(scores, rows, self.names, calibrated, self.spent, None, self.by_entity)
 
     def latest(self, window: int | None, adapted: tuple[float, Array] | None = None) -> Self:
         """The last ``window`` rows, or all."""
         kept = slice(-window if window else 0, None)
         scores, rows = ({k: v[kept] for k, v in part.items()} for part in (self.scores, self.rows))
-        return type(self)(scores, rows, self.names, self.spent, adapted)
+        calibrated = self.calibrated.latest(window) if window else self.calibrated
+        return type(self)(scores, rows, self.names, calibrated, self.spent, adapted)

@@ -30,7 +30,7 @@ def as_model(spec: Any) -> Model:
         return ColumnModel(list(spec.named_columns()))
     if isinstance(spec, str) or hasattr(spec, "__fspath__"):
         return mlflow_model(str(spec))
-    if hasattr(spec, "predict") or hasattr(spec, "predict_proba"):
+    if any(hasattr(spec, name) for name in ("predict", "predict_proba", "fit")):
         return EstimatorModel(spec)
     if callable(spec):
         return FunctionModel(spec)
@@ -50,6 +50,10 @@ class Member(Part, kind="member"):
     def prepare(self) -> None:
         if self.summaries():
             Votes.none().average()  # Compiles the kernels.
+
+    def models(self) -> list[Model]:
+        """The model, and any that give the band's quantiles."""
+        return [self.model, *getattr(self.signals.get("band"), "models_", ())]
 
     def sources(self) -> list[Signal]:
         """The distinct signals that learn and measure."""
@@ -138,6 +142,16 @@ class Members(Part, kind="members"):
         """The mean of the models' outputs, without the work of the signals."""
         total = sum(Batch(table, member.model).output for member in self.members)
         return np.asarray(total / len(self))
+
+    def own_labels(self, table: Table) -> Array | None:
+        """The class that most models choose; None if they choose the likeliest."""
+        votes = [member.model.own_labels(table) for member in self.members]
+        if any(vote is None for vote in votes):
+            return None
+        counts = np.zeros((len(table), np.array(votes).max() + 1), np.intp)
+        for vote in votes:
+            counts[np.arange(len(table)), vote] += 1
+        return np.asarray(counts.argmax(axis=1))
 
     def readings(self, table: Table, batch: Batch | None = None) -> dict[str, Any]:
         """Final readings. Those of several members get a second axis."""

@@ -1,14 +1,16 @@
 """Intervals, p-values and predictive distributions around a regression model."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
 
 from mlflow_conformal.core.arrays import Array, Seed
-from mlflow_conformal.core.checks import as_finite, as_level, as_vector, generator, refuse_rows
+from mlflow_conformal.core.checks import as_finite, as_level, as_vector, refuse_rows
 from mlflow_conformal.core.distribution import Distribution, PiecewiseDistribution, signed_error
 from mlflow_conformal.core.errors import ConformalError, suggestion
+from mlflow_conformal.core.fingerprints import fingerprints, uniform_draws
 from mlflow_conformal.core.integrals import Bounds
 from mlflow_conformal.core.sources import Columns
 from mlflow_conformal.predictors.answering import joined
@@ -99,7 +101,8 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionView], kin
         """The p-value of each row's ``y``. Intervals hold those above ``1 − confidence``."""
         table = self.schema.read(X)
         targets = as_finite(as_vector(y, "y", len(table)), "y")
-        tau = generator(random_state).random(len(table)) if smoothing else None
+        keys = partial(fingerprints, table, targets)
+        tau = uniform_draws(random_state, keys, (1, len(table)))[0] if smoothing else None
         return joined(
             [
                 v.p_values(targets[run], None if tau is None else tau[run])
@@ -158,6 +161,9 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionView], kin
     @property
     def main_score(self) -> str:
         return self._score.table
+
+    def errors_of(self, scores: Columns) -> list[Array]:
+        return [scores["signed"], np.abs(scores["signed"])]
 
     def _locate(self, readings: dict[str, Any]) -> Location:
         return self._score.locate(

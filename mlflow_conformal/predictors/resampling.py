@@ -1,22 +1,27 @@
 """Members fitted on folds or resamples, for predictors that have no calibration set."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
 
 from mlflow_conformal.core import limits
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_count, as_vector, generator
+from mlflow_conformal.core.digests import digest_of
 from mlflow_conformal.core.errors import ConformalError, blaming
 from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.table import Table
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.estimator import EstimatorModel
-from mlflow_conformal.models.training import FOLDS, Training, in_bag
+from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
+from mlflow_conformal.models.training import FOLDS, CrossFitted, Training, in_bag
 from mlflow_conformal.predictors.members import Member, Members
 from mlflow_conformal.signals.quantiles import CQR, LeafQuantiles
 
@@ -70,10 +75,19 @@ class Fitted(NamedTuple):
     guarantee: Guarantee
 
 
-def fit(
-    cv: Any, new_member: Callable[[], Member], table: Table, y: Array, groups: Any, seed: int
-) -> Fitted:
+class Job(NamedTuple):
+    """The rows to fit on, their groups, and the arguments of the estimator's ``fit``."""
+
+    table: Table
+    y: Array
+    groups: Array | None
+    seed: int
+    params: Mapping[str, Any]
+
+
+def fit(cv: Any, new_member: Callable[[], Member], job: Job) -> Fitted:
     """Fit members as ``cv`` says, or explain why their signals would be unsound."""
+    table, y, groups, seed, _ = job
     template = new_member()
     if not isinstance(template.model, EstimatorModel):
         raise ConformalError(f"cv= needs an estimator to fit, not a {template.model.describe()}.")
@@ -85,7 +99,7 @@ def fit(
     if isinstance(cv, str) and cv == "oob":
         if groups is not None:
             raise ConformalError("A forest's bags ignore groups. Use cv=5 with groups.")
-        return _fit_out_of_bag(template, table, y, seed)
+        return _fit_out_of_bag(template, job)
     shared = template.signals.get("mondrian")
     if shared is not None and (shared.source().reads_model or shared.source().learns):
         raise ConformalError(
@@ -93,7 +107,7 @@ def fit(
             "another category. Use categories of the input's columns, or cv='oob'."
         )
     splits = _splits(cv, table, y, groups, seed)
-    members, readings, judges = _fit_folds(new_member, table, y, splits, seed)
+    members, readings, judges = _fit_folds(new_member, job, splits)
     rows = np.flatnonzero(judges.any(axis=1))
     readings, judges = {name: values[rows] for name, values in readings.items()}, judges[rows]
     if shared is not None:
@@ -110,10 +124,12 @@ def fit(
 
 def _splits(cv: Any, table: Table, y: Array, groups: Any, seed: int) -> list[tuple[Array, Array]]:
     """The rows that each member is fitted on, and those that it judges."""
-    from sklearn.model_selection import GroupKFold, KFold
+    from sklearn.model_selection import GroupKFold, KFold, check_cv
 
     if groups is not None:
         groups = Categories.of(as_vector(groups, "groups", len(y))).codes
+    if isinstance(cv, list):
+        cv = check_cv(cv)
     if not hasattr(cv, "get_n_splits"):
         if isinstance(cv, str):
             raise ConformalError(f"cv must be a number, a splitter or 'oob', not {cv!r}.")
@@ -122,7 +138,12 @@ def _splits(cv: Any, table: Table, y: Array, groups: Any, seed: int) -> list[tup
     with blaming("Splitting the rows"):
         members = cv.get_n_splits(table.source, y, groups)
         limits.refuse_above(members, limits.MEMBERS, "folds", "Ten folds do nearly as well.")
-        splits = list(cv.split(table.source, y, groups))
+        rows = np.arange(len(y))
+        splits = [(rows[learnt], rows[held]) for learnt, held in cv.split(table.source, y, groups)]
+    if any(np.isin(held, learnt).any() for learnt, held in splits):
+        raise ConformalError(
+            "cv puts a row on both sides of a split, where it would score too well."
+        )
     if groups is not None and any(
         np.isin(groups[held], groups[learnt]).any() for learnt, held in splits
     ):
@@ -142,34 +163,32 @@ def _guarantee(cv: Any, splits: list[tuple[Array, Array]], rows: int, grouped: b
     return Guarantee.CROSS if proven and not grouped else Guarantee.APPROXIMATE
 
 
-def _refitted(member: Member, table: Table, y: Array) -> Member:
+def _refitted(member: Member, job: Job, rows: Array) -> Member:
     """The member with its model, and any quantile models, fitted on these rows."""
     for signal in member.signals.values():
         if isinstance(signal, CQR):
             signal.models_ = [
-                model.refit(table, y) if isinstance(model, EstimatorModel) else model
-                for model in signal.models_
+                one.refit(job.table, job.y, rows, job.params)
+                if isinstance(one, EstimatorModel)
+                else one
+                for one in signal.models_
             ]
     assert isinstance(member.model, EstimatorModel)
-    return Member(member.model.refit(table, y), member.signals)
+    return Member(member.model.refit(job.table, job.y, rows, job.params), member.signals)
 
 
 def _fit_folds(
-    new_member: Callable[[], Member],
-    table: Table,
-    y: Array,
-    splits: list[tuple[Array, Array]],
-    seed: int,
+    new_member: Callable[[], Member], job: Job, splits: list[tuple[Array, Array]]
 ) -> tuple[list[Member], dict[str, Any], Array]:
     """Fit a member on each split.
 
     Also gives each row's mean readings by the members that judge it, and a mask of those.
     """
-    members, sums = [], {}
+    members, sums, (table, y, _, seed, _) = [], {}, job
     judges = np.zeros((len(y), len(splits)), bool)
     for number, (fitted_on, held) in enumerate(splits):
         own = table.take(fitted_on)
-        member = _refitted(new_member(), own, y[fitted_on])
+        member = _refitted(new_member(), job, fitted_on)
         member.signals.pop("mondrian", None)
         if member.signals:
             member.learn(Training.seen_by(member.model, own, y[fitted_on], seed))
@@ -184,25 +203,50 @@ def _fit_folds(
     return members, {name: (total.T / counts).T for name, total in sums.items()}, judges
 
 
-def _fit_out_of_bag(member: Member, table: Table, y: Array, seed: int) -> Fitted:
+def _fit_out_of_bag(template: Member, job: Job) -> Fitted:
     """Fit one bagged ensemble, and measure each row by the members that never drew it."""
-    if any(isinstance(signal, CQR | LeafQuantiles) for signal in member.signals.values()):
+    if any(isinstance(signal, CQR | LeafQuantiles) for signal in template.signals.values()):
         raise ConformalError(
             "With cv='oob' these quantiles would have seen the rows that calibrate them. "
             "Use nonconformity='cqr', or cv=5."
         )
-    member = _refitted(member, table, y)
+    table, y, _, seed, params = job
+    member = _refitted(template, job, np.arange(len(y)))
     model = member.model
-    drawn = in_bag(model, len(y))
-    if drawn is None or not isinstance(model, EstimatorModel):
+    assert isinstance(model, EstimatorModel)
+    if not getattr(model.final, "bootstrap", hasattr(model.final, "estimators_samples_")):
         raise ConformalError(
-            f"cv='oob' needs a bagged ensemble in which every row is left out of some member, and "
-            f"this {model.describe()} is not. Use bootstrap=True and 50 or more members, or cv=5."
+            f"cv='oob' needs a bagged ensemble, and this {model.describe()} is not. Use "
+            "bootstrap=True, or cv=5."
         )
-    training = Training(Batch(table, model, run=partial(model.run, silent=drawn)), y, seed)
+    drawn = None if _transformers_use_labels(model, table, y) else in_bag(model, len(y))
+    # Where some row has no honest vote, as under class weights, copies fitted on folds score all.
+    run = (
+        CrossFitted(model, table, y, seed, params).run
+        if drawn is None
+        else partial(model.run_out_of_bag, in_bag=drawn)
+    )
+    training = Training(Batch(table, model, run=run), y, seed)
     measured = member.measure_held_out(training, FOLDS)
     member.learn(training)
     member.settle(measured)
     return Fitted(
         Members([member]), member.finish(measured), np.arange(len(y)), Guarantee.APPROXIMATE
     )
+
+
+def _transformers_use_labels(model: EstimatorModel, table: Table, y: Array) -> bool:
+    """Whether a Pipeline's first steps, which see every row, change with shuffled labels."""
+    if not model.head:
+        return False
+    labels = generator(0, "labels").permutation(y if model.classes_ is None else model.classes_[y])
+    with blaming("Fitting the Pipeline's transformers"):
+        other = make_pipeline(*map(clone, model.head)).fit(model.input(table), labels)
+        some = evenly_spaced(table, SAMPLE_ROWS)
+        return digest_of(_dense(other.transform(model.input(some)))) != digest_of(
+            _dense(model.features(some))
+        )
+
+
+def _dense(features: Any) -> Array:
+    return np.asarray(features.toarray() if sparse.issparse(features) else features)

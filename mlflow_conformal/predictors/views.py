@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.calibration import Calibration, Level, Ranking, Rows
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.distribution import Distribution, clip
+from mlflow_conformal.core.fingerprints import fingerprints, uniform_draws
 from mlflow_conformal.core.integrals import Bounds
 from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.table import Table
@@ -149,14 +150,14 @@ class ClassView(View):
             return np.asarray(STATUSES[np.where(self.unbounded(confidence), 1, 3 * empty)])
         return super().status(confidence, empty)
 
-    def draw(self, rng: np.random.Generator | None) -> Draws:
-        """What smoothing needs. Ask with the same draws to get answers that fit together."""
-        if rng is None:
-            return Draws()
-        tau = rng.random((len(self), 1))
-        return (
-            Draws(tau, "randomised", rng.random(len(self))) if self.score.randomised else Draws(tau)
-        )
+    def draw(self, seed: Seed, offsets: Any = 0) -> Draws:
+        """What smoothing needs. Ask with the same draws to get answers that fit together.
+
+        Equal rows get equal draws from a whole-number seed, unless their ``offsets`` differ.
+        """
+        shape = (2 if self.score.randomised else 1, len(self))
+        tau, *u = uniform_draws(seed, lambda: fingerprints(self.table) + offsets, shape)
+        return Draws(tau[:, None], "randomised", u[0]) if u else Draws(tau[:, None])
 
     def p_values(self, draws: Draws) -> Array:
         """The p-value of each class."""

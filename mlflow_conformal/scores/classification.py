@@ -74,18 +74,27 @@ class TopK(_Ranked, kind="top_k"):
 
 
 class APS(_Ranked, kind="aps"):
-    """The probability of the class and all likelier ones (Romano, Sesia and Candès 2020)."""
+    """The probability of the class and all likelier ones (Romano, Sesia and Candès 2020).
+
+    Smoothing counts a random share of the class's own probability. Without it ``own_share`` counts:
+    none, since all of it would give a confident model's right answers the worst possible score.
+    """
 
     randomised = True
 
+    def __init__(self, own_share: float = 0.0) -> None:
+        self.own_share = own_share
+
     def descending(self, p: Array, ranks: Array, u: Any) -> Any:
         mass = p.cumsum(axis=1)
-        mass -= (1 - u) * p
+        mass -= (1 - (u if np.ndim(u) else self.own_share)) * p
         return mass
 
 
 class RAPS(APS, kind="raps"):
     """APS plus ``penalty`` for each rank past ``free`` (Angelopoulos et al. 2021)."""
+
+    own_share = 1.0  # The penalty keeps its sets small.
 
     def __init__(self, penalty: float = 0.01, free: int = 1) -> None:
         self.penalty = penalty

@@ -15,7 +15,8 @@ from mlflow_conformal.core.table import take
 from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.encoding import Encoder
-from mlflow_conformal.models.estimator import EstimatorModel, is_fitted
+from mlflow_conformal.models.estimator import EstimatorModel
+from mlflow_conformal.models.libraries import is_fitted
 from mlflow_conformal.models.training import Training, array_batch, fit_forest, unit_of, unitless
 from mlflow_conformal.models.votes import Summary, spread
 from mlflow_conformal.signals.base import Function, Signal, is_function, name_of
@@ -125,6 +126,11 @@ class KNNDifficulty(Difficulty, kind="knn_difficulty"):
         self.k_ = min(as_count(self.k, "k"), len(sample))
         self.encoder_ = Encoder().fit(sample.batch.features)
         self.rows_ = self.encoder_.transform(sample.batch.features)
+        if self.encoder_.only_free_text:
+            raise ConformalError(
+                "The input is free text, in which neighbours cannot be found. Pass a Pipeline that "
+                "turns it into numbers as the model, or use a difficulty of your own."
+            )
         self.labels_ = None
         if self.kind != "distance":
             self.labels_ = sample.y if self.kind == "std" else sample.errors()

@@ -64,13 +64,14 @@ class Shift(Part, kind="shift"):
 
 def _learners(rows: int, width: int, seed: int) -> list[Any]:
     from sklearn.ensemble import HistGradientBoostingRegressor
-    from sklearn.kernel_approximation import Nystroem
+    from sklearn.kernel_approximation import RBFSampler
     from sklearn.linear_model import RidgeCV
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
     penalties = np.logspace(-3, 5, 17)
-    kernel = Nystroem(gamma=0.3 / width, n_components=min(300, rows * 3 // 5), random_state=seed)
+    # Random features (Rahimi and Recht 2007), unlike landmarks, store no rows.
+    kernel = RBFSampler(gamma=0.3 / width, n_components=min(300, rows * 3 // 5), random_state=seed)
     trees = HistGradientBoostingRegressor(
         learning_rate=0.08,
         max_iter=150,
@@ -87,7 +88,7 @@ def _learners(rows: int, width: int, seed: int) -> list[Any]:
 class ResidualQuantiles(Band, kind="residual_quantiles"):
     """The prediction plus quantiles of the residuals of similar rows, by a forest of our own.
 
-    The saved model holds the residuals, and with ``shift`` the features of up to 300 rows.
+    The saved model holds the residuals, but no features of any row.
 
     Parameters
     ----------

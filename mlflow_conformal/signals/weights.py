@@ -16,6 +16,7 @@ from mlflow_conformal.signals.base import Signal
 
 _MOST_ROWS = 20_000
 _MOST_ODDS = 1e6
+_MOST_TO_MULTIPLY = 8
 _NOTHING = 1e-150  # Stands for a weight of zero, so that no share is 0/0.
 
 
@@ -53,7 +54,8 @@ class DensityRatio(Signal, kind="density_ratio"):
     target
         Unlabelled rows from where the model will be used.
     estimator
-        An unfitted classifier with ``predict_proba``; by default logistic regression.
+        An unfitted classifier with ``predict_proba``; by default logistic regression on the
+        features and their squares and products, which notices changes of spread too.
         One of your own learns on a third of the calibration rows, which then give no scores.
     """
 
@@ -69,10 +71,6 @@ class DensityRatio(Signal, kind="density_ratio"):
 
     def contrast(self, source: Batch, seed: int) -> None:
         """Fit the classifier against calibration rows."""
-        from sklearn.linear_model import LogisticRegression
-        from sklearn.pipeline import make_pipeline
-        from sklearn.preprocessing import StandardScaler
-
         if self.target is None:
             raise ConformalError("A saved DensityRatio has no target rows. Give it new ones.")
         target = Batch(source.table.schema.read(self.target), source.model)
@@ -83,11 +81,9 @@ class DensityRatio(Signal, kind="density_ratio"):
         self.encoder_ = Encoder().fit(samples[0].features)
         X = np.vstack([self.encoder_.transform(sample.features) for sample in samples])
         y = np.repeat([0, 1], [len(sample) for sample in samples])
-        default = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+        estimator = _quadratic_logit(X.shape[1]) if self.estimator is None else self.estimator
         with blaming("Fitting the density ratio"):
-            fitted = clone(default if self.estimator is None else self.estimator).fit(
-                X.astype(float), y
-            )
+            fitted = clone(estimator).fit(X.astype(float), y)
         self.model_ = EstimatorModel.bound(fitted, X, np.arange(2))
         self.target = None
 
@@ -100,3 +96,18 @@ class DensityRatio(Signal, kind="density_ratio"):
 
     def describe(self) -> str:
         return "DensityRatio"
+
+
+def _quadratic_logit(width: int) -> Any:
+    """The log ratio of two normal densities is quadratic. Of many features, only squares count."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.pipeline import FeatureUnion, make_pipeline
+    from sklearn.preprocessing import FunctionTransformer, PolynomialFeatures, StandardScaler
+
+    squares = FeatureUnion([("linear", "passthrough"), ("square", FunctionTransformer(np.square))])
+    terms = PolynomialFeatures(include_bias=False) if width <= _MOST_TO_MULTIPLY else squares
+    # The weights are learnt on the rows that they weigh, so the penalty must stop memorising.
+    penalties = {"C": [1e-3, 1e-2, 1e-1, 1]}
+    logit = GridSearchCV(LogisticRegression(max_iter=1000), penalties, scoring="neg_log_loss", cv=2)
+    return make_pipeline(StandardScaler(), terms, StandardScaler(), logit)

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.used_rows import UsedRows
+from mlflow_conformal.models.encoding import text_hash
 
 FORMAT_VERSION = 2
 
@@ -18,16 +20,31 @@ State: TypeAlias = dict[str, Any]
 
 
 def _ledger_of_format_1(state: State) -> State:
-    """Its id was a hash of the ledger alone."""
+    """Its id was a hash of the ledger alone, and it kept each row's fingerprint."""
     digest = hashlib.sha256(repr(state["names"]).encode())
     for values in (*state["scores"].values(), *state["rows"].values(), *(state["adapted"] or ())):
         digest.update(np.ascontiguousarray(values).data)
-    return state | {"id": digest.hexdigest()[:8]}
+    rows = dict(state["rows"])
+    calibrated, spent = UsedRows(rows.pop("fingerprint")), UsedRows(state["spent"])
+    return state | {
+        "rows": rows,
+        "calibrated": calibrated,
+        "spent": spent,
+        "id": digest.hexdigest()[:8],
+    }
+
+
+def _encoder_of_format_1(state: State) -> State:
+    """It kept text as it was. A long hash tells the same values apart."""
+    levels = {place: list(map(text_hash, names)) for place, names in state["levels_"].items()}
+    return state | {"levels_": levels, "modulus": 2**32}
 
 
 # By the format that they start from, and the kind of part.
 _STEPS: dict[int, dict[str, Callable[[State], State]]] = {
     1: {
+        "aps": lambda state: state | {"own_share": 1.0},
+        "encoder": _encoder_of_format_1,
         "ledger": _ledger_of_format_1,
     },
 }
@@ -49,4 +66,5 @@ def migrate_pickled(value: Any, version: int, done: set[int]) -> None:
     for item in inner.values() if isinstance(inner, dict) else inner:
         migrate_pickled(item, version, done)
     if isinstance(value, Part) and value.kind_name:
-        vars(value).update(vars(value.restore(migrated(value.kind_name, vars(value), version))))
+        state = migrated(value.kind_name, value.__dict__, version)
+        value.__dict__.update(vars(value.restore(state)))

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
-from sklearn.model_selection import KFold
+from sklearn.model_selection import GridSearchCV, KFold
 from synthetic import curved, gaussian, house_model, houses, plain, probabilities
 
 import mlflow_conformal as mc
@@ -52,6 +52,8 @@ def regressors():
     train, rows = houses(100, 0), houses(150, 1)
     mixed = mc.ConformalRegressor(house_model(*train), "relative", "knn", mc.Groups("zone", 5))
     yield "mixed", mixed.calibrate(*rows, train), rows
+    search = GridSearchCV(house_model(*train), {}, cv=2).fit(*train)
+    yield "search", mc.ConformalRegressor(search, difficulty="knn").calibrate(*rows, train), rows
     for name, kind in [("text", mc.ConformalRegressor), ("subclass", Subclass)]:
         yield name, kind(mc.Column("area"), difficulty="knn").calibrate(*rows, train), rows
 

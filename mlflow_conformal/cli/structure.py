@@ -1,0 +1,159 @@
+"""Find out whether a table's rows follow time or belong to entities, before it is split."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.cli.baseline import baseline, usable_columns
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.checks import generator
+from mlflow_conformal.core.errors import ConformalError, blaming, listing
+from mlflow_conformal.core.fingerprints import fingerprints
+from mlflow_conformal.core.table import Schema
+from mlflow_conformal.premises.columns import entity_columns, is_sorted, time_columns
+from mlflow_conformal.premises.dependence import Errors, copies, sorted_by_label, stretches
+
+# As a value of --time: the rows are in order of time, and no column says so.
+ROW_ORDER = "(row order)"
+_FEWEST_ROWS, _MOST_ROWS = 60, 6_000
+_PILOT_TREES = 20
+_BLOCKS = 40
+# A weaker correlation of neighbours, as of houses listed by street, is no reason to split by time.
+_SERIAL = 0.25
+_MOST_ENTITY_COLUMNS = 3
+_INDEPENDENT = "--independent if new rows will be a random draw from the same pool"
+
+
+class Structure(NamedTuple):
+    """The columns of time and entity, and what shows them."""
+
+    time: str | None = None
+    entity: str | None = None
+    reason: str = ""
+
+
+@dataclass
+class _Pilot:
+    """Errors on rows whose entity, or stretch of time, the model that predicts them has not seen.
+
+    A random split would hide them: the model learns each entity and moment from its neighbours.
+    """
+
+    X: pd.DataFrame
+    y: Array
+    classes: bool
+    given: list[Array] | None
+
+    def errors(self, units: Array, without: list[Any], strata: Any = 0) -> Errors:
+        if self.given is not None:
+            return Errors(self.given, strata)
+        usable = usable_columns(self.X)
+        X = self.X[[name for name in usable if name not in without]]
+        X = X if X.shape[1] else X.assign(constant=0.0)
+        errors, task = np.ones(len(X)), "classification" if self.classes else "regression"
+        for held in (units % 2 == 0, units % 2 == 1):
+            model = baseline(X, pd.Series(self.y), task, 0, _PILOT_TREES, least_leaf=3)
+            with blaming("Training"):
+                model.fit(X[~held], self.y[~held])
+            if self.classes:
+                own = model.classes_ == self.y[held, None]
+                errors[held] = 1 - (model.predict_proba(X[held]) * own).sum(axis=1)
+            else:
+                errors[held] = self.y[held] - model.predict(X[held])
+        return Errors([errors] if self.classes else [errors, np.abs(errors)], strata)
+
+    def over_time(self, times: Array, without: list[Any]) -> str | None:
+        ranks = np.searchsorted(np.sort(times), times)
+        strata = self.y if self.classes and sorted_by_label(self.y, True) else 0
+        return self.errors(ranks * _BLOCKS // len(times), without, strata).in_sequence(
+            times, _SERIAL
+        )
+
+    def within(self, name: Any, codes: Array) -> str | None:
+        units = generator(0, "pilot").permutation(codes.max() + 1)[codes]
+        return self.errors(units, [name]).within_entities(name, self.X[name], codes)
+
+
+def find_structure(
+    X: pd.DataFrame,
+    y: pd.Series,
+    classes: bool,
+    recurring: set[str],
+    errors_of_given: Callable[[Array], list[Array] | None],
+) -> Structure:
+    """What the table shows. If that could be several things, the user is asked.
+
+    New rows share the values of the ``recurring`` columns, so those are no entities.
+    """
+    if len(X) < _FEWEST_ROWS:
+        return Structure()
+    targets = Categories.of(y.to_numpy()).codes if classes else y.to_numpy(float)
+    if reason := copies(fingerprints(Schema.of(X).read(X), targets), targets):
+        raise ConformalError(f"The table cannot be split: {reason}. Remove the copies.")
+    by_label, rows = sorted_by_label(targets, classes), stretches(len(X), _MOST_ROWS)
+    pilot = _Pilot(X.iloc[rows], targets[rows], classes, errors_of_given(rows))
+    times = time_columns(pilot.X)
+    entities = _find_entities(pilot, [name for name in X if name not in {*times, *recurring}])
+    dates = _find_dates(pilot, times)
+    found = {f"--entity {name!r}": Structure(None, name, why) for name, why in entities.items()}
+    found |= {f"--time {name!r}": Structure(name, None, why) for name, why in dates.items()}
+    if len(found) > 1:
+        reasons = "; ".join(one.reason for one in found.values())
+        raise ConformalError(
+            f"The rows are not independent: {reasons}. Say what new rows will be: pass "
+            f"{' or '.join(found)}, for new entities or later times; or {_INDEPENDENT}."
+        )
+    if found or by_label:
+        return next(iter(found.values()), Structure())
+    return _in_row_order(pilot, X)
+
+
+def _find_entities(pilot: _Pilot, names: list[Any]) -> dict[Any, str]:
+    """A pilot is dear, so only the columns whose rows have the most alike targets get one."""
+    columns = entity_columns(pilot.X[names])
+    targets = Errors(pilot.given or [pilot.y])
+    alike = {
+        name: np.divide(*targets.likeness(name, pilot.X[name], c)) for name, c in columns.items()
+    }
+    found: dict[Any, str] = {}
+    for name in sorted(alike, key=lambda name: -alike[name])[:_MOST_ENTITY_COLUMNS]:
+        # A patient's number and name are one entity.
+        same = any(pilot.X.groupby(other)[name].nunique().max() <= 1 for other in found)
+        if alike[name] > 2 and not same and (reason := pilot.within(name, columns[name])):
+            found[name] = reason
+    return found
+
+
+def _find_dates(pilot: _Pilot, times: dict[Any, Array]) -> dict[Any, str]:
+    """Of columns in nearly the same order, the finest stands for all."""
+    found: dict[Any, str] = {}
+    for name in sorted(times, key=lambda name: -len(np.unique(times[name]))):
+        order = pd.Series(times[name])
+        same = any(order.corr(pd.Series(times[other]), "spearman") > 0.8 for other in found)
+        if not same and (reason := pilot.over_time(times[name], list(times))):
+            found[name] = f"in order of {name!r}, {reason}"
+    return found
+
+
+def _in_row_order(pilot: _Pilot, X: pd.DataFrame) -> Structure:
+    """A table that depends on its order is in time, unless a column could have sorted it."""
+    ordered = [name for name in usable_columns(X) if is_sorted(_sort_keys(X[name]))]
+    reason = pilot.over_time(np.arange(len(pilot.y)), ordered)
+    if reason is None:
+        return Structure()
+    if ordered:
+        raise ConformalError(
+            f"The table is sorted by {listing(ordered)}, and {reason}. Pass --time {ordered[0]!r} "
+            f"if that is time, --entity if it names patients, shops or the like; or {_INDEPENDENT}."
+        )
+    return Structure(ROW_ORDER, None, reason)
+
+
+def _sort_keys(column: pd.Series) -> Array:
+    """Numbers as they are, and other values in order of first appearance."""
+    numeric = column.dtype.kind in "fiu"
+    return np.asarray(column.to_numpy(float, na_value=np.nan) if numeric else column.factorize()[0])

@@ -1,0 +1,118 @@
+"""What can be read off the estimators of scikit-learn, LightGBM, XGBoost and CatBoost."""
+
+import json
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import FeatureUnion, Pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils import get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.errors import ConformalError
+
+# Modules whose estimators keep to scikit-learn's conventions for fitted state.
+LIBRARIES = ("sklearn.", "lightgbm.sk", "xgboost.sk")
+# Modules whose classifiers predict the class of the largest probability or margin.
+_LIKELIEST = (
+    "sklearn.ensemble._forest",
+    "sklearn.ensemble._gb",
+    "sklearn.ensemble._hist",
+    "sklearn.linear_model",
+    "sklearn.naive_bayes",
+    "sklearn.neural_network",
+    "sklearn.tree",
+    "lightgbm.",
+    "xgboost.",
+)
+
+
+def _module(estimator: Any) -> str:
+    return type(estimator).__module__
+
+
+def split_pipeline(estimator: Any, searches: bool = True) -> tuple[list[Any], Any]:
+    """The transformers and the last step of a plain Pipeline, also of the best in ``searches``."""
+    if type(estimator) is FrozenEstimator:
+        return split_pipeline(estimator.estimator, searches)
+    if searches and _module(estimator).startswith("sklearn.model_selection._search"):
+        return split_pipeline(getattr(estimator, "best_estimator_", estimator.estimator))
+    if type(estimator) is not Pipeline:
+        return [], estimator
+    *head, last = [step for _, step in estimator.steps]
+    more, final = split_pipeline(last, searches)
+    return [step for step in head if step not in (None, "passthrough")] + more, final
+
+
+def is_fitted(estimator: Any) -> bool:
+    """False only for an estimator of a known library that says it is not fitted."""
+    final = split_pipeline(estimator)[1]
+    if _module(final).startswith("catboost"):
+        return bool(final.is_fitted())
+    if not _module(final).startswith(LIBRARIES):
+        return True
+    try:
+        check_is_fitted(final)
+    except NotFittedError:
+        return False
+    return True
+
+
+def own_classes(estimator: Any) -> Array | None:
+    """A fitted classifier's labels. CatBoost's regressors have an empty list of them."""
+    classes = getattr(estimator, "classes_", None)
+    return None if classes is None or len(classes) == 0 else np.asarray(classes)
+
+
+def predicts_likeliest(estimator: Any) -> bool:
+    """Whether a classifier is known to have no thresholds or costs of its own."""
+    return _module(estimator).startswith(_LIKELIEST)
+
+
+def is_pairwise(estimator: Any) -> bool:
+    """Whether the input is a precomputed kernel or distances, with a column for each row."""
+    return _module(estimator).startswith("sklearn.") and get_tags(estimator).input_tags.pairwise
+
+
+def reads_text(steps: list[Any]) -> bool:
+    """Whether these transformers take a sequence of texts, not a table."""
+    for step in steps:
+        if isinstance(step, Pipeline | FeatureUnion):
+            inner = step.steps if isinstance(step, Pipeline) else step.transformer_list
+            return reads_text([one for _, one in inner])
+        if type(step) is not FunctionTransformer or hasattr(step, "n_features_in_"):
+            return _module(step).endswith("feature_extraction.text") and hasattr(step, "analyzer")
+    return False
+
+
+def booster_prediction_type(estimator: Any) -> str | None:
+    """What to ask of XGBoost's own Booster, which under ``multi:softmax`` answers with labels."""
+    if not hasattr(estimator, "inplace_predict"):
+        return None
+    objective = json.loads(estimator.save_config())["learner"]["objective"]["name"]
+    return "margin" if objective == "multi:softmax" else "value"
+
+
+def unfitted_copy(estimator: Any) -> Any:
+    """An estimator with the same settings."""
+    if type(estimator) is FrozenEstimator:
+        raise ConformalError("A FrozenEstimator cannot be fitted on folds. Unwrap it.")
+    if _module(estimator).startswith("catboost"):  # It copies its lists, which clone forbids.
+        return type(estimator)(**estimator.get_params())
+    if _module(estimator).startswith("xgboost") and is_fitted(estimator):
+        rounds = estimator.get_booster().num_boosted_rounds()
+        if estimator.n_estimators is None and rounds != estimator.get_num_boosting_rounds():
+            raise settings_lost(f"This {type(estimator).__name__}")
+    return clone(estimator)
+
+
+def settings_lost(model: str) -> ConformalError:
+    """The error for an estimator that was read from its library's own file."""
+    return ConformalError(
+        f"{model} was saved without the settings that it was trained with, so copies fitted on "
+        "folds would be other models. Pass the estimator with its settings, or drop cv."
+    )

@@ -1,0 +1,1 @@
+"""Checks of what a guarantee rests on: unseen rows and exchangeable rows."""

@@ -1,0 +1,83 @@
+"""What is known about whether rows are exchangeable: what was declared, or what tests find."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.sources import LocalRows
+from mlflow_conformal.premises.assumptions import EXCHANGEABLE, Assumption
+from mlflow_conformal.premises.columns import entity_columns, time_columns
+from mlflow_conformal.premises.dependence import (
+    FEWEST_ROWS,
+    Errors,
+    copies,
+    sorted_by_label,
+    stretches,
+)
+from mlflow_conformal.premises.sample import Sample
+
+_ADAPT = (
+    "If the rows follow time, later ones may be covered far less: watch them with check, and "
+    "adapt with a Stream or recalibrate(adapt=)."
+)
+
+
+class Scored(NamedTuple):
+    """Rows' errors (the signed one first), targets, Mondrian categories and fingerprints.
+
+    A classifier's targets are whole numbers, and a regressor's are floats.
+    """
+
+    errors: Sequence[Array]
+    y: Array
+    categories: Array
+    prints: Array
+
+
+def exchangeability(sample: Sample, scored: Scored) -> Assumption:
+    """The state of the premise for these rows."""
+    if sample.time is not None:
+        return Assumption(EXCHANGEABLE, "declared", f"The rows are ordered in time. {_ADAPT}", True)
+    if sample.entity is not None:
+        detail = "Entities are exchangeable, not rows. The promise is for a row of a new entity."
+        return Assumption(EXCHANGEABLE, "declared", detail)
+    if sample.independent:
+        return Assumption(EXCHANGEABLE, "declared", "The rows were declared independent.")
+    if len(scored.y) < FEWEST_ROWS:
+        return Assumption(EXCHANGEABLE, "assumed", "There are too few rows to test for dependence.")
+    for finding, remedy in _findings(sample, scored):
+        if finding is not None:
+            detail = f"{finding[0].upper()}{finding[1:]}. {remedy}"
+            return Assumption(EXCHANGEABLE, "checked", detail, True)
+    if sorted_by_label(scored.y, scored.y.dtype.kind != "f"):
+        detail = "The rows are sorted by their label, which could hide an order in time."
+        return Assumption(EXCHANGEABLE, "assumed", detail)
+    return Assumption(EXCHANGEABLE, "checked", "The errors show no sequence, times or entities.")
+
+
+def _findings(sample: Sample, scored: Scored) -> Iterator[tuple[str | None, str]]:
+    """The result of each test with its remedy, those that name a column first."""
+    rows, classes = stretches(len(scored.y)), scored.y.dtype.kind != "f"
+    by_label, strata = sorted_by_label(scored.y, classes), scored.categories[rows].astype(np.intp)
+    if by_label and classes:
+        strata = strata * (scored.y.max() + 1) + scored.y[rows]
+    errors = Errors([values[rows] for values in scored.errors], strata)
+    otherwise = "If new rows are a random draw from the same pool, pass independent=True."
+    yield copies(scored.prints[rows], scored.y[rows]), f"Remove the copies. {otherwise}"
+    if isinstance(sample.rows, LocalRows) and isinstance(sample.rows.data, pd.DataFrame):
+        frame = sample.rows.data.iloc[rows]
+        times = time_columns(frame)
+        for name, codes in entity_columns(frame.drop(columns=list(times))).items():
+            remedy = (
+                f"To cover new ones, pass entity={name!r}, with none that the model was trained on."
+            )
+            yield errors.within_entities(name, frame[name], codes), f"{remedy} {otherwise}"
+        for name, instants in times.items():
+            finding = errors.in_sequence(instants)
+            yield finding and f"in order of {name!r}, {finding}", f"{_ADAPT} {otherwise}"
+    if classes or not by_label:  # Errors follow a sorted target whatever the rows are.
+        grouped = "If they come in groups, such as patients, pass entity=."
+        yield errors.in_sequence(), f"{_ADAPT} {grouped} {otherwise}"
