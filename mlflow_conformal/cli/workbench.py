@@ -242,9 +242,7 @@ class Workbench:
         )
         usable = usable_columns(X)
         if not usable:
-            raise ConformalError(
-                "No column can serve as a feature. Train a model and pass --model."
-            )
+            raise ConformalError("No column can serve as a feature. Pass a --model.")
         if left := [name for name in X if name not in usable]:
             self.console.note(
                 f"Leaving out row numbers, identifiers and nested cells: {listing(left)}."
