@@ -121,13 +121,19 @@ def test_leading_zeros_are_kept_where_they_tell_values_apart(read):
 
 
 def test_a_models_text_stays_text(read):
-    types = Schema.of(pd.DataFrame({"code": ["007", "NA", "WD "], "other": ["x", None, "y"]})).types
-    table = read("code,other\n007,1.50\nNA,NA\nWD,true\n", types=types)
+    seen = {"code": ["007", "NA", "WD "], "other": ["x", None, "y"], "job": [" a", " b", " c"]}
+    content = "code,other,job\n007,1.50,a\nNA,NA, b\nWD , true,NA\n"
+    table = read(content, types=Schema.of(pd.DataFrame(seen)).types)
     assert table.fillna("gap").to_numpy().tolist() == [
-        ["007", "1.50"],
-        ["NA", "gap"],
-        ["WD ", "true"],
+        ["007", "1.50", " a"],
+        ["NA", "gap", " b"],
+        ["WD ", "true", "gap"],
     ]
+
+
+def test_a_time_without_a_zone_is_not_read_as_utc(read):
+    with pytest.raises(mc.ConformalError, match="'a' has time zones, but none in 1 row"):
+        read("a,b\n2024-05-01T09:00+02:00,1\n2024-05-01T09:00,2\n")
 
 
 @given(

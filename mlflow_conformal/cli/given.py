@@ -33,7 +33,8 @@ def column_types(model: Model | None, target: str) -> dict[str, ColumnType]:
     }
     for name, levels in _levels(_native(model), column_names(model)):
         if (seen := ColumnType.of(name, pd.Series(levels))).kind == "text":
-            types[name] = seen
+            texts = [level for level in levels if isinstance(level, str)]
+            types[name] = ColumnType(name, "text", seen.dtype, fragile=texts)
     classes = getattr(_native(model), "classes_", None)
     return types if classes is None else types | label_type(target, classes)
 

@@ -1,8 +1,7 @@
 """What a column held at calibration, and how to give later input the same form."""
 
-import unicodedata
-from collections.abc import Iterable
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import pandas as pd
@@ -13,12 +12,19 @@ from mlflow_conformal.core.categories import Categories, positions, spell
 from mlflow_conformal.core.checks import as_floats, refuse_rows
 from mlflow_conformal.core.errors import ConformalError, count, listing
 from mlflow_conformal.core.parts import Part
-
-# Text that pandas' CSV reader, and so MLflow's server, takes for a missing value.
-GAP_WORDS = frozenset(
-    {"", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan", "None"}
+from mlflow_conformal.core.spelling import (
+    GAP_WORDS,
+    as_parsed,
+    format_of,
+    is_fixed_word,
+    tidied,
+    zero_padded,
 )
-_MOST_FRAGILE = 10_000
+from mlflow_conformal.core.times import as_times, has_zones
+
+__all__ = ["GAP_WORDS", "ColumnType", "has_zones", "tidied"]
+
+_EXACT_FLOATS = 2**53
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 _OBJECT_KINDS = {"string": "text", "empty": "text", "boolean": "boolean", "date": "date"}
 
@@ -36,14 +42,25 @@ class ColumnType(Part, kind="column_type"):
     dtype
         The pandas dtype that the model gets.
     levels, ordered
-        Those of a categorical dtype.
+        Those of a categorical dtype. The levels are None if nothing depends on them.
     fragile
-        Text seen at calibration that a file reader would change, such as ``007`` or ``NA``.
+        Text that a file reader would change. Of calibration rows it holds only fixed words, such
+        as ``NA``; format 1 also kept values such as ``007``.
     gap
         How calibration rows marked a missing value: ``none``, ``nan``, or empty if none did.
         ``words`` says that a file's ``NA`` and the like were read as gaps, as they then always are.
     coded
         Whether some of the text could be taken for a number or a truth value.
+    digits
+        The width to which zeros pad text that is a number: 0 for none, None if it varies.
+    padding
+        The spaces before and after each text, or None if they vary.
+    content
+        The type of the levels, where they are not kept.
+    clock
+        The time zone of times that carry none, if Spark's session gave it.
+    complete
+        Whether no calibration row had a gap here, or None if that is not known.
     """
 
     def __init__(
@@ -56,6 +73,11 @@ class ColumnType(Part, kind="column_type"):
         fragile: list[str] | None = None,
         gap: str = "",
         coded: bool = False,
+        digits: int | None = 0,
+        padding: tuple[str, str] | None = ("", ""),
+        content: "ColumnType | None" = None,
+        clock: str = "",
+        complete: bool | None = None,
     ) -> None:
         self.name = name
         self.kind = kind
@@ -65,29 +87,66 @@ class ColumnType(Part, kind="column_type"):
         self.fragile = fragile
         self.gap = gap
         self.coded = coded
+        self.digits = digits
+        self.padding = padding
+        self.content = content
+        self.clock = clock
+        self.complete = complete
 
     @classmethod
-    def of(cls, name: Any, column: pd.Series) -> Self:
+    def of(cls, name: Any, column: pd.Series, clock: str = "") -> Self:
         """Describe a calibration column."""
-        kind, dtype = _kind_of(column), str(column.dtype)
-        if kind in ("float", "whole"):
-            return cls(name, kind, dtype)
-        gaps = column[column.isna()]
-        gap = "" if gaps.empty else "none" if gaps.iloc[0] is None else "nan"
+        kind, gaps = _kind_of(column), column[column.isna()]
+        found: dict[str, Any] = {"clock": clock, "complete": gaps.empty}
+        if kind not in ("float", "whole") and not gaps.empty:
+            found["gap"] = "none" if gaps.iloc[0] is None else "nan"
         if kind == "category":
             levels = column.cat.categories.tolist()
-            return cls(name, kind, dtype, levels, bool(column.cat.ordered), _fragile(levels), gap)
-        if kind != "text":
-            return cls(name, kind, dtype, gap=gap)
-        texts = column.dropna().unique()
-        return cls(
-            name, kind, dtype, fragile=_fragile(texts), gap=gap, coded=any(map(_as_parsed, texts))
+            words = [level for level in levels if isinstance(level, str) and is_fixed_word(level)]
+            found |= {"levels": levels, "ordered": bool(column.cat.ordered), "fragile": words}
+        elif kind == "text":
+            texts = column.dropna().unique().tolist()
+            found |= format_of(texts) | {"coded": any(map(as_parsed, texts))}
+        return cls(name, kind, str(column.dtype), **found)
+
+    def without_levels(self) -> Self:
+        """The same categorical, with only the type and the format of its levels."""
+        like = ColumnType.of(self.name, pd.Series(self.levels))
+        formats = {"digits": like.digits, "padding": like.padding}
+        content = ColumnType(self.name, like.kind, like.dtype)
+        return type(self)(
+            **self.get_params(deep=False) | formats | {"levels": None, "content": content}
         )
+
+    def disclosure(self) -> str | None:
+        """The values of calibration rows that it holds, apart from fixed words such as ``NA``."""
+        if self.levels:
+            return f"the {count(len(self.levels), 'level')} of column {self.name!r}"
+        values = sum(not is_fixed_word(text) for text in self.fragile or ())
+        return f"{count(values, 'value')} of column {self.name!r}" if values else None
 
     @property
     def numeric(self) -> bool:
         """Whether the column holds numbers."""
         return self.kind in ("float", "whole")
+
+    @property
+    def textual(self) -> bool:
+        """Whether the column holds text, as such or as levels."""
+        if self.kind != "category":
+            return self.kind == "text"
+        return self.content.textual if self.content else isinstance((self.levels or [""])[0], str)
+
+    @property
+    def holds_instants(self) -> bool:
+        """Whether its times are in a known zone."""
+        return self.kind == "datetime" and bool(self.clock or self._zone is not None)
+
+    @cached_property
+    def known_texts(self) -> frozenset[str]:
+        """The text whose exact spelling is known."""
+        values = (*(self.fragile or ()), *(self.levels or ()))
+        return frozenset(value for value in values if isinstance(value, str))
 
     @property
     def title(self) -> str:
@@ -147,66 +206,79 @@ class ColumnType(Part, kind="column_type"):
         values: Array = column.to_numpy(dtype=object, copy=True)
         if types.infer_dtype(values, skipna=True) not in ("string", "empty"):
             parsed = ~pd.isna(values) & np.array([not isinstance(v, str) for v in values], bool)
+            if any(isinstance(v, float) and abs(v) >= _EXACT_FLOATS for v in values[parsed]):
+                self._refuse_number("has too many digits to arrive exactly")
             found = Categories.of(values[parsed])
-            values[parsed] = Categories(found.codes, self._respell(found.names)).labels()
+            values[parsed] = Categories(found.codes, [*map(self._respell, found.names)]).labels()
         if self.gap == "words":
             values[[value in GAP_WORDS for value in values]] = None
         return values
 
-    def _respell(self, names: Iterable[str]) -> list[str]:
-        """Undo a reader that took text for numbers."""
+    @cached_property
+    def _origins(self) -> dict[str, list[str]]:
         origins: dict[str, list[str]] = {}
-        for text in self.fragile or ():
-            origins.setdefault(_as_parsed(text) or text, []).append(text)
-        spellings = [origins.get(name, [name]) for name in names]
-        for candidates in spellings:
-            if len(candidates) > 1:
-                raise ConformalError(
-                    f"{self.title} holds text, and a number in it could mean any of "
-                    f"{listing(candidates)}. Send the column as JSON strings."
-                )
-        return [candidates[0] for candidates in spellings]
+        for text in sorted(self.known_texts):
+            origins.setdefault(as_parsed(text) or text, []).append(text)
+        return origins
+
+    def _respell(self, name: str) -> str:
+        """Undo a reader that took text for a number."""
+        known = self._origins.get(name, [])
+        if len(known) > 1:
+            self._refuse_number(f"could mean any of {listing(known)}")
+        text = known[0] if known else zero_padded(name, self.digits)
+        if text is None:
+            self._refuse_number(f"could be spelt in several ways: {name}")
+        return text
+
+    def _refuse_number(self, fault: str) -> NoReturn:
+        raise ConformalError(
+            f"{self.title} holds text, and a number in it {fault}. Send the column as JSON strings."
+        )
 
     def _categorical(self, column: pd.Series) -> pd.Series:
-        levels = list(self.levels or ())
-        if levels and isinstance(levels[0], str):
+        if self.content is not None and self.content.kind not in ("text", "other"):
+            codes, levels = self._of_content(column, self.content)
+        else:
+            codes, levels = self._among_levels(column)
+        return pd.Series(pd.Categorical.from_codes(codes, levels, self.ordered), index=column.index)
+
+    @staticmethod
+    def _of_content(column: pd.Series, content: "ColumnType") -> tuple[Array, Any]:
+        codes, distinct = pd.factorize(column.to_numpy())
+        levels = content.conform(pd.Series(distinct)).array
+        merged, levels = levels.factorize()  # Two spellings may turn out to be one value.
+        return np.append(merged, -1)[codes], levels
+
+    def _among_levels(self, column: pd.Series) -> tuple[Array, list[Any]]:
+        levels = keys = list(self.levels or ())
+        if (levels or self.content) and self.textual:
             values = self._texts(column)
         elif levels and isinstance(levels[0], pd.Timestamp):
-            values = self._parse_times(column).to_numpy(dtype=object)
+            zone = levels[0].tz  # A saved level has only its own offset.
+            keys = levels if zone is None else [level.tz_convert(zone) for level in levels]
+            values = as_times(column, self.title, zone).to_numpy(dtype=object)
+        elif isinstance(column.dtype, pd.CategoricalDtype):
+            # Beside a gap, pandas would turn the interval (0, 1] into (0.0, 1.0].
+            values = np.append(column.cat.categories.to_numpy(object), np.nan)[column.cat.codes]
         else:
             values = column.to_numpy(dtype=object)
-        index = positions([spell(level) for level in levels])
+        index = positions([spell(key) for key in keys])
         found, present = Categories.of(values), ~pd.isna(values)
         # A new level is added: as a gap, it would borrow the guarantee of the missing values.
         for value in pd.unique(values[present & (found.among(index) < 0)]):
             if index.setdefault(spell(value), len(levels)) == len(levels):
                 levels.append(value)
-        codes = np.where(present, found.among(index), -1)
-        return pd.Series(pd.Categorical.from_codes(codes, levels, self.ordered), index=column.index)
+        return np.where(present, found.among(index), -1), levels
+
+    @cached_property
+    def _zone(self) -> Any:
+        return pd.Series([], dtype=self.dtype).dt.tz
 
     def _times(self, column: pd.Series) -> pd.Series:
-        times = self._parse_times(column)
         if self.kind == "date":
-            return times.dt.date
-        zone = getattr(types.pandas_dtype(self.dtype), "tz", None)
-        if zone is not None and times.dt.tz is None and times.notna().any():
-            raise ConformalError(f"{self.title} needs a time zone, as in 2024-05-01T09:00+02:00.")
-        if times.dt.tz is None:
-            return times.dt.tz_localize(zone).astype(self.dtype)
-        return times.dt.tz_convert(zone).astype(self.dtype)
-
-    def _parse_times(self, column: pd.Series) -> pd.Series:
-        if types.is_datetime64_any_dtype(column.dtype):
-            return column
-        texts = column.astype("string")
-        times = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=has_zones(texts))
-        bad = column[column.notna() & (times.isna() | types.is_numeric_dtype(column.dtype))]
-        if len(bad):
-            raise ConformalError(
-                f"{self.title} holds dates, but has something else in {count(len(bad))}: "
-                f"{listing(bad.tolist(), 3)}. Write dates as 2024-05-01 or 2024-05-01T09:00:00."
-            )
-        return times
+            return as_times(column, self.title, None).dt.date
+        return as_times(column, self.title, self._zone, self.clock).astype(self.dtype)
 
 
 def _kind_of(column: pd.Series) -> str:
@@ -223,34 +295,3 @@ def _kind_of(column: pd.Series) -> str:
     if types.is_datetime64_any_dtype(dtype):
         return "datetime"
     return _OBJECT_KINDS.get(types.infer_dtype(column, skipna=True), "other")
-
-
-def has_zones(texts: pd.Series) -> bool:
-    """Whether any of these times states its offset from UTC."""
-    return bool(texts.str.contains(r":\d\d(?:\.\d+)?(?:Z|[+-]\d\d:?\d\d)$").any())
-
-
-def tidied(text: str) -> str:
-    """Text as our own file reader spells it."""
-    return unicodedata.normalize("NFC", text).strip()
-
-
-def _as_parsed(text: str) -> str | None:
-    """How ``text`` is spelt if a CSV reader can take it for a number or a truth value."""
-    if text.lower() in ("true", "false"):
-        return text.capitalize()
-    try:
-        return spell(float(text)) if text not in GAP_WORDS else None
-    except ValueError:
-        return None
-
-
-def _fragile(values: Iterable[Any]) -> list[str]:
-    texts = {value for value in values if isinstance(value, str)}
-    changed = {text for text in texts if _as_parsed(text) not in (None, text)}
-    rivals = texts & {_as_parsed(text) for text in changed}
-    padded = {text for text in texts if text != tidied(text) and len(text) < 40}
-    rivals |= texts & set(map(tidied, padded))
-    return (
-        sorted(texts & GAP_WORDS) + sorted((changed | rivals | padded) - GAP_WORDS)[:_MOST_FRAGILE]
-    )

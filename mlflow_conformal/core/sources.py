@@ -11,6 +11,7 @@ from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import as_vector, generator
 from mlflow_conformal.core.errors import ConformalError, suggestion
 from mlflow_conformal.core.table import as_data, column_of, take
+from mlflow_conformal.core.times import SESSION_ZONES
 
 # Named arrays with one entry a row.
 Columns: TypeAlias = dict[str, Array]
@@ -70,6 +71,12 @@ class LocalRows:
         return work(self.data, self.y)
 
 
+def _from_spark(batch: pd.DataFrame, target: str, zones: dict[str, str]) -> LocalRows:
+    if zones:
+        batch.attrs[SESSION_ZONES] = zones
+    return labelled(batch, target).local()
+
+
 class SparkRows:
     """Rows of a Spark DataFrame. Work runs on the executors, and only its result comes back."""
 
@@ -88,8 +95,12 @@ class SparkRows:
             self._rows = int(self.frame.count())
         return self._rows
 
+    def _zones(self) -> dict[str, str]:
+        zone = self.frame.sparkSession.conf.get("spark.sql.session.timeZone")
+        return {name: zone for name, dtype in self.frame.dtypes if dtype == "timestamp"}
+
     def _fetch(self, frame: Any) -> LocalRows:
-        return labelled(frame.toPandas(), self.target).local()
+        return _from_spark(frame.toPandas(), self.target, self._zones())
 
     def preview(self) -> LocalRows:
         """Rows that show the columns' types."""
@@ -110,12 +121,12 @@ class SparkRows:
 
     def map(self, work: Work) -> Columns:
         """Apply ``work(data, y)`` to each batch, on the executors."""
-        target = self.target
+        target, zones = self.target, self._zones()
 
         def on_executor(batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
             for batch in batches:
                 try:
-                    result: Columns | ConformalError = labelled(batch, target).map(work)
+                    result: Columns | ConformalError = _from_spark(batch, target, zones).map(work)
                 except ConformalError as error:  # Spark would bury it in a Java trace.
                     result = error
                 yield pd.DataFrame({"result": [pickle.dumps(result)]})

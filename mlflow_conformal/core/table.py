@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from pandas.api import types
 from scipy import sparse
 
 from mlflow_conformal.core.arrays import Array
@@ -12,6 +13,7 @@ from mlflow_conformal.core.checks import as_floats
 from mlflow_conformal.core.columns import ColumnType
 from mlflow_conformal.core.errors import ConformalError, count, listing, suggestion
 from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.times import SESSION_ZONES, from_session
 
 
 def as_data(X: Any) -> Any:
@@ -101,10 +103,23 @@ class Schema(Part, kind="schema"):
         _refuse_repeats(data.columns)
         _require(data.columns, needed or ())
         wanted = set(data.columns if needed is None else needed)
-        columns = [ColumnType.of(name, data[name]) for name in data.columns if name in wanted]
+        clocks = data.attrs.get(SESSION_ZONES, {})
+        columns = [
+            ColumnType.of(name, data[name], clocks.get(name, ""))
+            for name in data.columns
+            if name in wanted
+        ]
         return cls(
             columns, ordered=bool(np.all(np.diff(data.columns.get_indexer(order or ())) > 0))
         )
+
+    def with_columns(self, changed: Sequence[ColumnType]) -> Self:
+        """A copy with other types for some of its columns."""
+        return self.replace(columns=list((self.types | {c.name: c for c in changed}).values()))
+
+    def disclosures(self) -> list[str]:
+        """The values of calibration rows that it stores, apart from fixed words such as ``NA``."""
+        return [said for column in self.columns or () if (said := column.disclosure())]
 
     def read(self, X: Any) -> "Table":
         """Check that ``X`` has what calibration had."""
@@ -113,9 +128,15 @@ class Schema(Part, kind="schema"):
             return Table(self._array(data), self)
         if sparse.issparse(data):
             data = data.toarray()
-        return Table(
-            self._frame(data) if isinstance(data, pd.DataFrame) else self._rows(data), self
-        )
+        if not isinstance(data, pd.DataFrame):
+            return Table(self._rows(data), self)
+        table = Table(self._frame(data), self)
+        for name, zone in data.attrs.get(SESSION_ZONES, {}).items():
+            kind = self.types.get(name)
+            elsewhere = kind is not None and kind.holds_instants and kind.clock != zone
+            if elsewhere and types.is_datetime64_dtype(times := table.source[name]):
+                table = table.with_column(name, from_session(times, f"Column {name!r}", zone))
+        return table
 
     def _frame(self, frame: pd.DataFrame) -> Any:
         labels = frame.columns.tolist()
@@ -187,6 +208,12 @@ class Table:
     def take(self, rows: Array | slice) -> "Table":
         """Some rows, by position."""
         return Table(take(self.source, rows), self.schema)
+
+    def with_column(self, name: Any, values: Any) -> "Table":
+        """The same rows with other values in one column."""
+        frame = self._frame().copy(deep=False)
+        frame.isetitem(frame.columns.get_loc(name), values)
+        return Table(frame, self.schema)
 
     def column(self, name: Any) -> Array:
         """One column's values. It may be one that the predictor does not need."""

@@ -1,11 +1,13 @@
 """Decide what each column of text holds: numbers, truth values, dates or text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import pandas as pd
 
 from mlflow_conformal.core.categories import spell
-from mlflow_conformal.core.columns import GAP_WORDS, ColumnType, tidied
+from mlflow_conformal.core.columns import ColumnType
+from mlflow_conformal.core.spelling import GAP_WORDS, tidied
+from mlflow_conformal.core.times import refuse_mixed_zones
 from mlflow_conformal.files.dates import DateReader, look_like_dates
 from mlflow_conformal.files.numbers import NumberReader, UndecidedError, normalised
 
@@ -46,7 +48,7 @@ class Typist:
             if content == "decimal":
                 changed[name] = column.astype(float)
             elif content == "string" and self._holds_dates(name, column):
-                changed[name] = self.dates.read(name, column)
+                changed[name] = self._dates(name, column)
             elif content != "string" and self._kind(name) == "text" and not self.known[name].dtype:
                 changed[name] = column.map(spell, na_action="ignore")
         return typed.assign(**changed)
@@ -54,21 +56,25 @@ class Typist:
     def _kind(self, name: str) -> str:
         known = self.known.get(name)
         if known is not None and known.kind == "category":
-            return "text" if isinstance((known.levels or [""])[0], str) else "other"
+            return "text" if known.textual else "other"
         return "" if known is None else known.kind
 
     def _holds_dates(self, name: str, cells: pd.Series) -> bool:
         kind = self._kind(name)
         return kind in _DATED if kind else self.infer_dates and look_like_dates(cells.dropna())
 
+    def _dates(self, name: str, cells: pd.Series) -> pd.Series:
+        refuse_mixed_zones(cells, f"Column {name!r}")
+        return self.dates.read(name, cells)
+
     def _column(self, name: str, raw: pd.Series, last_try: bool) -> pd.Series:
         kind = self._kind(name)
         if kind == "verbatim":
             return raw
+        if kind == "text":
+            return _known_text(raw, self.known[name])
         raw = normalised(raw, "NFC")
         cells = raw.str.strip()
-        if kind == "text":
-            return _known_text(cells, self.known[name].fragile or ())
         if kind not in _DATED and not _are_codes(cells, kind):
             numbers = self.numbers.read(name, cells, kind in ("float", "whole"), last_try)
             if numbers is not None:
@@ -76,7 +82,7 @@ class Typist:
         # A label may well be "None".
         cells = cells.mask(cells.isin([""] if kind == "label" else GAP_WORDS))
         if self._holds_dates(name, cells):
-            return self.dates.read(name, cells)
+            return self._dates(name, cells)
         if (lowered := cells.str.lower()).dropna().isin(_TRUTH).all():
             return lowered.astype(object).map(_TRUTH)
         return _plain(cells if kind == "label" else _usual_spelling(raw, cells))
@@ -101,11 +107,17 @@ def _plain(cells: pd.Series) -> pd.Series:
     return pd.Series(cells.to_numpy(object, na_value=float("nan")), cells.index)
 
 
-def _known_text(cells: pd.Series, fragile: Sequence[str]) -> pd.Series:
+def _known_text(raw: pd.Series, known: ColumnType) -> pd.Series:
     """Text as calibration spelt it: ``NA`` is a gap unless it was a value there."""
-    cells = cells.mask(cells.isin(GAP_WORDS - set(fragile)))
-    padded = {tidied(text): text for text in fragile if tidied(text) not in fragile}
-    return _plain(cells.replace(padded) if padded else cells)
+    cells, texts = normalised(raw, "NFC").str.strip(), known.known_texts
+    gaps = cells.isin(GAP_WORDS - texts)
+    if known.padding is None:
+        return _plain(raw.mask(gaps))
+    before, after = known.padding
+    if before or after:
+        return _plain((before + cells + after).mask(gaps))
+    padded = {tidied(text): text for text in texts if tidied(text) not in texts}
+    return _plain((cells.replace(padded) if padded else cells).mask(gaps))
 
 
 def _usual_spelling(raw: pd.Series, cells: pd.Series) -> pd.Series:
