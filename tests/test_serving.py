@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
@@ -26,9 +27,8 @@ def predictor():
     ).calibrate(X, Y)
 
 
-@pytest.fixture(scope="module")
-def post(predictor, tmp_path_factory):
-    path = tmp_path_factory.mktemp("served") / "model"
+@contextmanager
+def posting(predictor, path):
     mc.save_model(predictor, path)
     with serving(str(path)) as server:
 
@@ -43,12 +43,23 @@ def post(predictor, tmp_path_factory):
         yield send
 
 
+@pytest.fixture(scope="module")
+def post(predictor, tmp_path_factory):
+    with posting(predictor, tmp_path_factory.mktemp("served") / "model") as send:
+        yield send
+
+
+def assert_refused(reply, message):
+    assert reply[0] == 400
+    assert message in reply[1]
+
+
 def records(frame):
     return json.loads(frame.to_json(orient="records", date_format="iso", double_precision=15))
 
 
 def test_every_format_and_batch_gives_the_local_answer(post, predictor):
-    rows = X[3:60]
+    rows = X[3:80].query("code != 'NA'")
     split = json.loads(
         rows.iloc[:, ::-1].to_json(orient="split", date_format="iso", double_precision=15)
     )
@@ -92,6 +103,73 @@ def test_values_are_passed_on_as_meant(post, predictor):
         )
 
 
+def test_the_word_na_and_a_gap_are_never_taken_for_each_other(post, predictor):
+    rows = X[3:5]
+    word, gap = rows.assign(code=["NA", "007"]), rows.assign(code=[None, "007"])
+    assert predictor.predict(word)[0] != predictor.predict(gap)[0]
+    for sent, meant in [(word, word), (gap[:1], gap[:1]), (gap.fillna({"code": "<NA>"}), gap)]:
+        reply = post({"dataframe_records": records(sent)})
+        assert [row["prediction"] for row in reply] == predictor.predict(meant).tolist()
+    for sent in (word, word[:1]):
+        assert_refused(post(sent.to_csv(index=False), "text/csv"), "'code' is missing in 1 row, or")
+    # MLflow gives us this request as it gives the CSV one.
+    assert_refused(post({"dataframe_records": records(gap)}), "with '<NA>' for a value")
+
+
+class TestNumbersAndTimes:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def post(tmp_path_factory):
+        rows = houses(60, 0)[0][["rooms", "area"]].assign(
+            at=pd.date_range("2024-01-01", periods=60, freq="h", tz="America/New_York"),
+            age=np.linspace(0, 9, 60),
+        )
+        predictor = mc.ConformalRegressor(lambda X: X["at"].dt.hour).calibrate(rows, range(60))
+        with posting(predictor, tmp_path_factory.mktemp("served") / "model") as send:
+            yield send
+
+    def test_a_time_needs_its_zone_alone_and_in_a_batch(self, post):
+        def ask(*times):
+            rows = [{"rooms": 1, "area": 2.5, "at": time, "age": 0.5} for time in times]
+            return post({"dataframe_records": rows})
+
+        reply = ask("2024-01-02T00:00Z", "2024-01-02 01:00:00+01", "2024-01-01T19:00-0500")
+        assert [row["prediction"] for row in reply] == [19] * 3
+        for others in ([], ["2024-01-02T00:00Z"]):
+            assert_refused(ask("2024-01-02T00:00", *others), "needs a time zone, but has none in 1")
+
+    @pytest.mark.parametrize("n", [1, 2, 3])
+    @pytest.mark.parametrize(
+        ("header", "row"),
+        [
+            ("rooms,area,at,age", "{},50.5,2024-01-02T00:00Z,3.5"),
+            ("area,rooms,age,at,unused", "{}.5,2,3.5,2024-01-02T00:00Z,7"),
+            ("id,at,age,area,rooms", "{},2024-01-02T00:00Z,3.5,50.5,2"),
+        ],
+    )
+    def test_csv_rows_that_end_in_a_comma(self, post, header, row, n):
+        rows = [row.format(i * i + 1) for i in range(n)]
+        assert len(post("\n".join([header, *rows]), "text/csv")) == n
+        assert len(post(",\n".join([header, *rows, ""]), "text/csv")) == n
+        assert post(header + "\n" + ",\n".join([*rows, ""]), "text/csv")[0] == 400
+
+
+@pytest.mark.parametrize("as_frame", [True, False])
+def test_one_text_column_takes_every_request_form(tmp_path, as_frame):
+    texts = ["a" * (n % 5 + 1) for n in range(40)]
+    predictor = mc.ConformalRegressor(lambda X: [len(text) for text in np.ravel(X)]).calibrate(
+        pd.DataFrame({"text": texts}) if as_frame else texts, range(40)
+    )
+    with posting(predictor, tmp_path / "model") as post:
+        for sent in (["a", "bb"], ["bb"], []):
+            nested, named = [[text] for text in sent], [{"text": text} for text in sent]
+            for form in (sent, nested, named, {"text": sent}) if sent else ({"text": []},):
+                for key in ("inputs", "instances"):
+                    reply = post({key: form})
+                    assert [row["prediction"] for row in reply] == list(map(len, sent)), form
+        assert post({"inputs": [["a", "b"], ["c", "d"]]})[0] == 400
+
+
 def test_zero_rows(post):
     assert post({"dataframe_split": {"columns": list(X), "data": []}}) == []
 
@@ -107,13 +185,14 @@ def test_zero_rows(post):
         ({"garden": "maybe"}, {}, "'garden' is neither true nor false in 1 row"),
         ({"rooms": "three"}, {}, "'rooms' must hold numbers"),
         ({"sold": "01/02/2020"}, {}, "'sold' holds dates"),
+        ({"sold": "2020-02-01T00:00+02:00"}, {}, "'sold' had no time zone at calibration"),
+        ({"code": 7}, {}, "'code' holds text, and a number in it could be spelt in several"),
         ({"area": 1e300}, {}, "too large"),
     ],
 )
 def test_bad_requests_get_a_400_with_our_message(post, change, params, message):
-    status, text = post({"dataframe_records": [records(X[:1])[0] | change], "params": params})
-    assert status == 400
-    assert message in text
+    body = {"dataframe_records": [records(X[:1])[0] | change], "params": params}
+    assert_refused(post(body), message)
 
 
 def test_a_missing_column_is_named(post):

@@ -120,3 +120,40 @@ def test_learning_rows_are_set_apart_and_errors_come_back_as_ours(spark):
     assert 550 < len(regressor(difficulty="knn").calibrate(frame, "y").ledger) < 650
     with pytest.raises(mc.ConformalError, match="outside bounds"):
         regressor(bounds=(50, None)).calibrate(frame, "y")
+
+
+def test_an_instant_has_one_hour_in_every_session_and_request(spark, tmp_path):
+    def frame(start, zone):
+        spark.conf.set("spark.sql.session.timeZone", zone)
+        return spark.range(start, start + 48, numPartitions=1).selectExpr(
+            "timestamp_seconds(1704153600 + 3600 * id) as at", "double((19 + id) % 24) as y"
+        )
+
+    def hour(X):
+        return (X["at"] - pd.Timestamp("2024-01-01")).dt.components["hours"]
+
+    try:
+        predictor = mc.ConformalRegressor(hour).calibrate(frame(0, "America/New_York"), "y")
+        mc.save_model(predictor, tmp_path / "m")
+        udf = mlflow.pyfunc.spark_udf(spark, str(tmp_path / "m"), env_manager="local")
+        for zone in ("America/New_York", "Asia/Tokyo", None):
+            rows = frame(48, zone or "UTC")
+            if zone is None:
+                spark.conf.unset("spark.sql.session.timeZone")
+            assert mc.evaluate(predictor, rows, "y").metrics["coverage_90"] == 1
+            answers = rows.select("y", udf().alias("out")).collect()
+            assert [row.out.prediction for row in answers] == [row.y for row in answers], zone
+    finally:
+        spark.conf.unset("spark.sql.session.timeZone")
+    times = ["2024-01-02T00:00Z", "2024-01-02T09:00+09:00", "2024-01-01T19:00"]
+    with mc.serving(str(tmp_path / "m")) as server:
+        assert [row["prediction"] for row in server.ask({"inputs": times})] == [19] * 3
+
+
+def test_a_null_in_spark_is_a_gap_where_na_is_a_value(spark, tmp_path):
+    rows = pd.DataFrame({"h": 0.5, "g": ["NA", "EU", None] * 20})
+    predictor = mc.ConformalRegressor(mc.Column("h"), mondrian=mc.Groups("g"))
+    mc.save_model(predictor.calibrate(rows, range(60)), tmp_path / "m")
+    udf = mlflow.pyfunc.spark_udf(spark, str(tmp_path / "m"), env_manager="local")
+    frame = spark.createDataFrame([(0.5, "EU"), (0.5, None)], "h double, g string").coalesce(1)
+    assert [row[0].category for row in frame.select(udf()).collect()] == ["EU", "(missing)"]

@@ -1,6 +1,8 @@
 """The object behind ``mlflow.pyfunc``. It keeps no state between requests."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +13,10 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import as_finite
-from mlflow_conformal.core.columns import GAP_WORDS
-from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.errors import ConformalError, count, listing
 from mlflow_conformal.core.sources import Columns
+from mlflow_conformal.core.table import Table
+from mlflow_conformal.flavor.repairs import SPELT_GAP, Repairs
 from mlflow_conformal.flavor.replies import Question, answer
 from mlflow_conformal.predictors.base import ConformalPredictor
 from mlflow_conformal.storage import archive
@@ -21,21 +24,6 @@ from mlflow_conformal.storage import archive
 
 class RequestError(MlflowException, ConformalError):
     """Bad input, in the form that MLflow's server turns into a 400 with our message."""
-
-
-def _lost_words(predictor: ConformalPredictor[Any]) -> dict[Any, str]:
-    """By column, the text that a gap in a request stands for.
-
-    The server reads a CSV cell such as NA as a gap. Where calibration saw one such word and no
-    gaps, that word is what was sent. A category is never guessed: it stays unseen.
-    """
-    mondrian, words = predictor.signals.get("mondrian"), {}
-    grouped = (mondrian and mondrian.source().named_columns()) or ()
-    for column in predictor.schema.columns or ():
-        seen = GAP_WORDS.intersection(column.fragile or ())
-        if len(seen) == 1 and not column.gap and column.name not in grouped:
-            [words[column.name]] = seen
-    return words
 
 
 class ServedPredictor:
@@ -46,10 +34,7 @@ class ServedPredictor:
         self.options = options
         self.confidence: float = options["confidence"]
         self.threshold_column: str | None = options["threshold_column"]
-        self._lost_words = _lost_words(predictor)
-        self._coded = [
-            c for c in predictor.schema.columns or () if c.coded and "<NA>" not in (c.fragile or ())
-        ]
+        self._repairs = Repairs(predictor.schema)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -65,25 +50,35 @@ class ServedPredictor:
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
         """Answer a request."""
         try:
-            reply = self.reply(self._repaired(model_input), self.question(params or {}))
+            question, X = self.question(params or {}), self._repairs.rows(model_input)
+            table = self._repairs.table(X)
+            for name, words, rows in self._repairs.doubts(X):
+                self._refuse_doubt(table.take(np.flatnonzero(rows)), name, words, question)
+            reply = self._answer(table, question)
         except ConformalError as error:
             raise RequestError.invalid_parameter_value(str(error)) from error
         columns = {name: self._cells(name, values) for name, values in reply.items()}
-        frame = pd.DataFrame(columns, copy=False)
+        index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
+        frame = pd.DataFrame(columns, index, copy=False)
         # Objects are quicker to encode than pandas' own text.
         frame.columns = pd.Index(list(columns), dtype=object)
         return frame
 
-    def _repaired(self, X: Any) -> Any:
-        """Undo what MLflow does to text: it loses some words, and spells Arrow's gaps out."""
-        if not self._lost_words and not self._coded:
-            return X
-        frame = self.predictor.schema.read(X).source
-        repairs = {c.name: frame[c.name].astype(object).replace("<NA>", None) for c in self._coded}
-        for name, word in self._lost_words.items():
-            column = repairs.get(name, frame[name]).astype(object)
-            repairs[name] = column.mask(column.isna(), word)
-        return pd.DataFrame(dict(frame.items()) | repairs)
+    def _refuse_doubt(self, gaps: Table, name: Any, words: list[str], question: Question) -> None:
+        """Raise unless these rows get one answer, whether they hold gaps or any of the words."""
+        question = replace(question, smoothing=False)
+        with suppress(ConformalError):
+            first, *others = (
+                self._answer(gaps.with_column(name, np.full(len(gaps), cell, object)), question)
+                for cell in (None, *words)
+            )
+            if all(np.array_equal(first[key], other[key]) for other in others for key in first):
+                return
+        raise ConformalError(
+            f"Column {name!r} is missing in {count(len(gaps))}, or held {listing(words)}, which is "
+            "a value there but which MLflow reads from CSV as missing. Send JSON, with "
+            f"{SPELT_GAP!r} for a value that is really missing."
+        )
 
     def _cells(self, name: str, values: Array) -> Any:
         """A column with one cell a row, and gaps for infinities, which strict JSON lacks."""
@@ -108,7 +103,10 @@ class ServedPredictor:
 
     def reply(self, X: Any, question: Question) -> Columns:
         """The reply to checked params."""
-        table, own = self.predictor.schema.read(X), None
+        return self._answer(self.predictor.schema.read(X), question)
+
+    def _answer(self, table: Table, question: Question) -> Columns:
+        own = None
         if self.threshold_column is not None:
             values = table.column(self.threshold_column) if len(table) else np.zeros(0)
             own = as_finite(values, f"Column {self.threshold_column!r}")
