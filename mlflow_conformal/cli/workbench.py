@@ -19,9 +19,10 @@ from mlflow_conformal.cli.tables import kinds, sample_types
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import Categories, spell
 from mlflow_conformal.core.checks import as_finite, generator, refuse_rows
-from mlflow_conformal.core.columns import GAP_WORDS, ColumnType
+from mlflow_conformal.core.columns import ColumnType
 from mlflow_conformal.core.errors import ConformalError, blaming, count, listing
 from mlflow_conformal.core.sources import LocalRows
+from mlflow_conformal.core.spelling import GAP_WORDS
 from mlflow_conformal.core.table import Schema
 from mlflow_conformal.files.reading import TYPED_FORMATS, Reader, format_of
 from mlflow_conformal.models.base import Model

@@ -17,12 +17,9 @@ from mlflow_conformal.core.spelling import (
     as_parsed,
     format_of,
     is_fixed_word,
-    tidied,
     zero_padded,
 )
-from mlflow_conformal.core.times import as_times, has_zones
-
-__all__ = ["GAP_WORDS", "ColumnType", "has_zones", "tidied"]
+from mlflow_conformal.core.times import as_times
 
 _EXACT_FLOATS = 2**53
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}

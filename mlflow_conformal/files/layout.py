@@ -9,8 +9,8 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from mlflow_conformal.core.columns import tidied
 from mlflow_conformal.core.errors import ConformalError, listing
+from mlflow_conformal.core.spelling import tidied
 
 _SEPARATORS = ",;\t|"
 _ROWS = 60

@@ -191,7 +191,7 @@ class ConformalPredictor(Answering[V]):
         observed, shown = self.observe(sample), sample.rows.preview()
         by_model = self.refuse_training_rows(shown, observed["fingerprint"], spent)
         member.settle(observed)
-        self.schema_ = schema_to_keep(self.schema_, member, shown.data)
+        self.schema_ = schema_to_keep(self.schema_, self.members_, shown.data)
         for model in member.models():
             model.watch(self.schema_.read(shown.data))
         unseen = unseen_assumption(by_model, training is not None and training.of_model)
@@ -425,7 +425,7 @@ class ConformalPredictor(Answering[V]):
         unseen = Assumption(UNSEEN, "checked", "Each row is scored by models that never saw it.")
         spent = UsedRows(fingerprints(table, targets))
         draft.conclude(sample, finished, spent, unseen, fitted.guarantee)
-        draft.schema_ = schema_to_keep(draft.schema_, fitted.members.first, data)
+        draft.schema_ = schema_to_keep(draft.schema_, fitted.members, data)
         draft.warn_of_small_categories()
         return self.adopt(draft)
 

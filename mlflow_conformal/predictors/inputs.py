@@ -20,16 +20,15 @@ _MOST_ROWS = 20_000
 _MOST_MEMBERS = 10
 
 
-def schema_to_keep(schema: Schema, member: Member | Members, data: Any) -> Schema:
-    """The schema to save, given the fitted ``member`` and calibration rows.
+def schema_to_keep(schema: Schema, members: Members, data: Any) -> Schema:
+    """The schema to save, given the fitted ``members`` and calibration rows.
 
     A categorical's levels may be personal data, so they stay only if the user's code reads them.
     """
     categoricals = [column for column in schema.columns or () if column.levels]
     if not categoricals:
         return schema
-    members = member.members[:_MOST_MEMBERS] if isinstance(member, Members) else [member]
-    trials = [_Trial(one, schema.read(data)) for one in members]
+    trials = [_Trial(one, schema.read(data)) for one in members.members[:_MOST_MEMBERS]]
 
     def unread(columns: Sequence[ColumnType]) -> bool:
         return not any(trial.reads(columns) for trial in trials)
