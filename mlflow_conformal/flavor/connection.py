@@ -8,19 +8,25 @@ import requests
 
 from mlflow_conformal.core.errors import ConformalError
 
-_SECONDS = 5
+# Only connecting counts. A server that accepts is up, however long it then takes to answer.
+_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER = 5, 1
 
 
 def require_server() -> None:
-    """Raise if the tracking or registry URI is an HTTP server that does not answer at all."""
+    """Raise if the tracking or registry URI is an HTTP server that accepts no connection."""
     for uri in dict.fromkeys([mlflow.get_tracking_uri(), mlflow.get_registry_uri()]):
         address = urlsplit(uri)
         if address.scheme not in ("http", "https"):
             continue
         try:
             # A server that fails this handshake is up; MLflow may hold the certificates for it.
-            with suppress(requests.exceptions.SSLError):
-                requests.get(f"{uri.rstrip('/')}/health", timeout=_SECONDS, allow_redirects=False)
+            with suppress(requests.exceptions.SSLError, requests.ReadTimeout):
+                requests.get(
+                    f"{uri.rstrip('/')}/health",
+                    timeout=(_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER),
+                    allow_redirects=False,
+                    stream=True,
+                ).close()
         except requests.RequestException as error:
             host = address.netloc.rpartition("@")[2]  # Never echo a password.
             raise ConformalError(
