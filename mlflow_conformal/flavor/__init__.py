@@ -8,6 +8,6 @@ FLAVOR_NAME = "conformal"
 
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Any:
     """MLflow's entry point. Saved models name this module, so it stays here."""
-    from mlflow_conformal.flavor.serving import ServedPredictor
+    from mlflow_conformal.flavor.loading import load_for_pyfunc
 
-    return ServedPredictor.load(Path(path))
+    return load_for_pyfunc(Path(path), model_config or {})

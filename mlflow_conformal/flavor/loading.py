@@ -1,21 +1,22 @@
 """Read a predictor back from any MLflow model URI."""
 
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import mlflow
+import yaml
 from mlflow.models import Model
 
+from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import ConformalError, blaming
 from mlflow_conformal.flavor import FLAVOR_NAME
 from mlflow_conformal.flavor.connection import require_server
-from mlflow_conformal.flavor.saving import PACKAGE
 from mlflow_conformal.flavor.serving import ServedPredictor
+from mlflow_conformal.models.code import Code, take_off_path
+from mlflow_conformal.models.files import Files, local_path
 from mlflow_conformal.predictors.base import ConformalPredictor
-from mlflow_conformal.storage.archive import CODE_SWITCH, require_switches
+from mlflow_conformal.storage import archive
 
 
 class NotConformalError(ConformalError):
@@ -28,7 +29,12 @@ class Loaded:
 
     served: ServedPredictor
     metadata: Model
-    code_paths: list[Path]
+    code: Code
+
+    @property
+    def code_paths(self) -> list[Path]:
+        """The user's files. They last as long as this object."""
+        return self.code.paths
 
     @property
     def predictor(self) -> ConformalPredictor[Any]:
@@ -41,23 +47,46 @@ def load(model_uri: str | os.PathLike[str], dst_path: str | None = None) -> Load
     uri = os.fspath(model_uri)
     if uri.startswith(("models:", "runs:", "mlflow-artifacts:")):
         require_server()
+    path = local_path(uri) if dst_path is None else None
     with blaming(f"Fetching the model {uri!r}"):
-        folder = Path(mlflow.artifacts.download_artifacts(uri, dst_path=dst_path))
+        files = Files.fetch(uri, dst_path) if path is None else Files(path.resolve(strict=True))
+    with files.unless_failing():
+        metadata = _metadata(files.path, uri)
+        code = Code(Files(files.path / "code", files))
+        if code.paths:
+            archive.require_switches("the code of code_paths", archive.CODE_SWITCH)
+        data = files.path / metadata.flavors[FLAVOR_NAME]["data"]
+        return Loaded(_served(data, code), metadata, code)
+
+
+def load_for_pyfunc(data: Path, config: dict[str, Any]) -> ServedPredictor:
+    """Load the ``data`` folder of a model that MLflow has fetched."""
+    data = data.absolute()
+    code = Code(Files(data.parent.with_name("code")))
+    take_off_path(code.files.path)
+    for name, value in config.items():
+        if name != "confidence" and value is not None:
+            raise ConformalError(f"model_config has no key {name!r}. It takes only 'confidence'.")
+    return _served(data, code, config.get("confidence"))
+
+
+def _metadata(folder: Path, uri: str) -> Model:
     if not (folder / "MLmodel").is_file():
         raise ConformalError(f"{uri} is not an MLflow model: its MLmodel file is missing.")
-    with blaming(f"Reading the MLmodel file of {uri}"):
-        metadata = Model.load(folder / "MLmodel")
+    with blaming(f"Reading the MLmodel file of {uri}"):  # Model.load takes a path for a URI.
+        metadata = Model.from_dict(yaml.safe_load((folder / "MLmodel").read_bytes()))
     if FLAVOR_NAME not in metadata.flavors:
         raise NotConformalError(f"{uri} is not a conformal model. Calibrate it first.")
-    code = [
-        path for path in folder.glob("code/*") if path.name not in (PACKAGE.name, "__pycache__")
-    ]
-    if code:
-        require_switches("the code of code_paths", CODE_SWITCH)
-        sys.path.insert(0, str(folder / "code"))
-    return Loaded(
-        ServedPredictor.load(folder / metadata.flavors[FLAVOR_NAME]["data"]), metadata, code
-    )
+    return metadata
+
+
+def _served(data: Path, code: Code, confidence: Any = None) -> ServedPredictor:
+    predictor, options = archive.read(data, code)
+    if confidence is not None:
+        options["confidence"] = float(as_level(confidence))
+    predictor.confidence_ = options["confidence"]
+    predictor.ledger.tables  # noqa: B018 - sorts now, not in the first request
+    return ServedPredictor(predictor, options)
 
 
 def load_model(model_uri: str | os.PathLike[str], dst_path: str | None = None) -> Any:

@@ -1,6 +1,7 @@
 """Write a predictor as an MLflow model."""
 
 import os
+import stat
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +13,10 @@ from mlflow.models import Model
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.flavor import FLAVOR_NAME
+from mlflow_conformal.flavor.replies import MISTAKES
 from mlflow_conformal.flavor.requirements import requirements
 from mlflow_conformal.flavor.signature import signature_of
+from mlflow_conformal.models.code import digest
 from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
 from mlflow_conformal.storage import archive
 from mlflow_conformal.storage.migrations import FORMAT_VERSION
@@ -45,8 +48,8 @@ def save_model(
     predictor, path
         What to save, and where.
     confidence
-        The level of requests that name none: 0.9, or that for which `auto_calibrate` chose the
-        method or a stream adapted it.
+        The level of requests that name none: 0.9, or that at which the predictor was served, or
+        for which `auto_calibrate` chose the method or a stream adapted it.
     threshold_column
         An input column of per-row thresholds, answered first in ``p_below`` and ``p_above``.
     input_schema
@@ -69,7 +72,7 @@ def save_model(
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise ConformalError(f"{path} exists and is not empty. Save to a new folder.")
     model = Model() if mlflow_model is None else mlflow_model
-    model.signature = signature_of(predictor, options["confidence"], threshold_column, input_schema)
+    model.signature = signature_of(predictor, threshold_column, input_schema)
     model.add_flavor(
         FLAVOR_NAME,
         data=DATA,
@@ -80,23 +83,48 @@ def save_model(
     )
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as staging:
-        data, whole = Path(staging, FLAVOR_NAME), Path(staging, "model")
+        data, whole = Path(staging, DATA), Path(staging, "model")
+        data.parent.mkdir()
         needs = archive.write(predictor, data, options, shipped)
         extra = options["extra_pip_requirements"]
         mlflow.pyfunc.save_model(
             str(whole),
             loader_module=f"{PACKAGE.name}.flavor",
             data_path=str(data),
-            code_paths=[str(one) for one in (PACKAGE, *shipped)],
-            pip_requirements=requirements(needs, extra)
+            code_paths=[str(one) for one in _once_each([PACKAGE, *needs.code])],
+            pip_requirements=requirements(needs, extra, Path(staging))
             if pip_requirements is None
             else [*pip_requirements, *extra],
+            # MLflow drops keys that are not declared, so the likely slips are, to be refused.
+            model_config={"confidence": options["confidence"]} | dict.fromkeys(MISTAKES),
             input_example=input_example,
             metadata=metadata,
             mlflow_model=model,
         )
         for name in _UV_FILES:
             (whole / name).unlink(missing_ok=True)
+        _open_up(whole)
         if target.exists():
             target.rmdir()
         whole.rename(target)
+
+
+def _once_each(paths: list[Path]) -> list[Path]:
+    """One path for each name, since all of them go into one folder."""
+    first: dict[str, Path] = {}
+    for path in paths:
+        other = first.setdefault(path.name, path)
+        if other != path and digest(other) != digest(path):
+            raise ConformalError(
+                f"The model would ship two different modules named {path.name!r}. A loaded "
+                "predictor brings its own code along: rename one, or leave it out of code_paths."
+            )
+    return list(first.values())
+
+
+def _open_up(folder: Path) -> None:
+    """Give copied files the modes of new ones. Many come from private temporary folders."""
+    usual = stat.S_IMODE(folder.stat().st_mode)
+    for path in folder.rglob("*"):
+        runs = path.stat().st_mode & stat.S_IXUSR
+        path.chmod(usual if path.is_dir() else usual & (0o777 if runs else 0o666))

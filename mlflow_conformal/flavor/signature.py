@@ -24,13 +24,13 @@ _LABEL_TYPES = {bool: DataType.boolean, int: DataType.long, float: DataType.doub
 
 def signature_of(
     predictor: ConformalPredictor[Any],
-    confidence: float,
     threshold_column: str | None,
     input_schema: bool | None,
 ) -> ModelSignature:
     """Inputs where they help, the reply's columns, and the params."""
     params = [
-        ParamSpec("confidence", DataType.double, confidence),
+        # MLflow fills in defaults, so one here could not be told from a request's own level.
+        ParamSpec("confidence", DataType.double, None),
         ParamSpec("quantiles", DataType.double, [], (-1,)),
         ParamSpec("thresholds", DataType.double, [], (-1,)),
         ParamSpec("smoothing", DataType.boolean, False),

@@ -40,7 +40,8 @@ class ConformalEvaluator(ModelEvaluator):
         defaults = {
             param.name: param.default for param in model.metadata.get_params_schema().params
         }
-        options = {"confidence": defaults["confidence"]}
+        # Format 1 has the level in its signature, and no model_config.
+        options = {"confidence": (model.model_config or defaults)["confidence"]}
         options |= {
             k: v
             for k, v in (evaluator_config or {}).items()

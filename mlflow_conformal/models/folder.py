@@ -1,39 +1,55 @@
 """A private copy of an MLflow model. MLflow is imported only when one is used."""
 
-import shutil
-import tempfile
-import weakref
-from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
 
 from mlflow_conformal.core.errors import blaming
+from mlflow_conformal.models.code import Code, take_off_path
+from mlflow_conformal.models.files import Content, Files, content_of
 from mlflow_conformal.models.names import feature_names, matching
 
 # Flavours whose pyfunc only calls the native object, which also has classes and probabilities.
 _NATIVE = ("mlflow.sklearn", "mlflow.lightgbm", "mlflow.xgboost", "mlflow.catboost")
+# MLflow reads these in a path as it would in a URI.
+_URI_MARKS = frozenset("#%?")
 
 
 class ModelFolder:
-    """A private copy of an MLflow model, so that a moved alias cannot change it."""
+    """A private copy of an MLflow model, so that a moved alias cannot change it.
 
-    def __init__(self, path: Path) -> None:
+    ``outer`` is the code of the conformal model that it was saved in, which it may import from.
+    """
+
+    def __init__(self, files: Files, outer: Code | None = None) -> None:
         import mlflow
 
-        self.path = path
-        self.pyfunc = mlflow.pyfunc.load_model(str(path))
+        if _URI_MARKS.intersection(str(files.path)):
+            files = Files.holding(content_of(*files.path.iterdir()))
+        self.path, self.outer, self._files = files.path, outer, files
+        pyfunc = mlflow.models.Model.load(str(self.path)).flavors.get("python_function", {})
+        code = Code(Files(self.path / (pyfunc.get("code") or "code"), files))
+        try:
+            with code.loading():
+                self.pyfunc = mlflow.pyfunc.load_model(str(self.path))
+        finally:
+            take_off_path(code.files.path)
+        if code.digests:  # A model that was logged as a script has the ordinary __import__.
+            self.pyfunc.predict = code.running()(self.pyfunc.predict)
 
     @classmethod
     def fetch(cls, uri: str) -> Self:
         """Copy and load the model at ``uri``."""
-        import mlflow
+        with blaming(f"Loading the model {uri!r}"), Files.fetch(uri).unless_failing() as files:
+            return cls(files)
 
-        home = tempfile.mkdtemp(prefix="mlflow-conformal-")
-        with blaming(f"Loading the model {uri!r}"):
-            folder = cls(Path(mlflow.artifacts.download_artifacts(uri, dst_path=home)))
-        weakref.finalize(folder, shutil.rmtree, home, ignore_errors=True)
-        return folder
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the files, since the folder does not outlive this process."""
+        outer = content_of(*self.outer.paths) if self.outer else {}
+        return _unpickled, (content_of(*self.path.iterdir()), outer)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # Nothing changes it.
 
     def native(self) -> Any:
         """The estimator or booster inside, if the pyfunc only calls that."""
@@ -52,3 +68,11 @@ class ModelFolder:
     def inputs(self) -> Any:
         """The signature's inputs, if any."""
         return self.pyfunc.metadata.get_input_schema()
+
+
+def _unpickled(content: Content, outer_content: Content) -> ModelFolder:
+    if not outer_content:
+        return ModelFolder(Files.holding(content))
+    outer = Code(Files.holding(outer_content))
+    with outer.loading():
+        return ModelFolder(Files.holding(content), outer)

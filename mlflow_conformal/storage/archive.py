@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import pickle
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +11,11 @@ import numpy as np
 
 from mlflow_conformal.core.errors import ConformalError, blaming
 from mlflow_conformal.core.version import __version__
+from mlflow_conformal.models.code import Code
+from mlflow_conformal.models.files import Files, copy_tree
 from mlflow_conformal.models.folder import ModelFolder
 from mlflow_conformal.predictors.base import ConformalPredictor
-from mlflow_conformal.storage import pickles
+from mlflow_conformal.storage import pickles, references
 from mlflow_conformal.storage.codec import Contents
 from mlflow_conformal.storage.migrations import FORMAT_VERSION, migrate_pickled
 
@@ -26,10 +26,11 @@ _MANIFEST, _ARRAYS, _OBJECTS, _MODELS = "manifest.json", "arrays.npz", "objects.
 
 
 class Needs(NamedTuple):
-    """The packages that pickled objects import, and the nested MLflow models."""
+    """The packages that pickled objects import, the nested MLflow models, and code to ship."""
 
     modules: set[str]
     models: list[Path]
+    code: list[Path]
 
 
 def write(
@@ -39,16 +40,17 @@ def write(
     shipped: Sequence[Path] = (),
 ) -> Needs:
     """Write a predictor, and JSON ``options`` that go with it, to a new folder."""
-    contents, modules = Contents(), set[str]()
+    contents = Contents()
     tree = contents.encode(predictor)
     folder.mkdir()
     np.savez(folder / _ARRAYS, *contents.arrays)
+    modules, codes = set[str](), set[Code]()
     if contents.objects:
-        modules = pickles.dump(contents.objects, folder / _OBJECTS, shipped)
-    # The registry adds a note of the name and version to every model that it hands out.
-    skipped = shutil.ignore_patterns("__pycache__", "registered_model_meta")
-    for number, nested in enumerate(contents.folders):
-        shutil.copytree(nested.path, folder / _MODELS / str(number), ignore=skipped)
+        modules, codes = pickles.dump(contents, folder / _OBJECTS, shipped)
+    models = [folder / _MODELS / str(number) for number in range(len(contents.folders))]
+    for nested, target in zip(contents.folders, models, strict=True):
+        copy_tree(nested.path, target)
+    codes |= {nested.outer for nested in contents.folders if nested.outer}
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -60,24 +62,29 @@ def write(
     }
     manifest["checksum"] = _hash_json(manifest)
     (folder / _MANIFEST).write_text(json.dumps(manifest, allow_nan=False) + "\n", encoding="utf-8")
-    return Needs(modules, [nested.path for nested in contents.folders])
+    return Needs(modules, models, [*shipped, *(path for code in codes for path in code.paths)])
 
 
-def read(folder: Path) -> tuple[ConformalPredictor[Any], dict[str, Any]]:
+def read(folder: Path, code: Code | None = None) -> tuple[ConformalPredictor[Any], dict[str, Any]]:
     """The predictor and its options. Every file is verified before any is loaded."""
     manifest = _verified_manifest(folder)
+    code = code or Code(Files(folder.parent.with_name("code")))
     contents = Contents(manifest["format_version"])
     with np.load(folder / _ARRAYS, allow_pickle=False) as arrays:
         contents.arrays = [arrays[f"arr_{number}"] for number in range(len(arrays))]
     if _OBJECTS in manifest["files"]:
         require_switches(f"pickled objects ({_OBJECTS})", CODE_SWITCH, PICKLE_SWITCH)
-        with (folder / _OBJECTS).open("rb") as file, blaming(f"Loading {_OBJECTS}"):
-            contents.objects = pickle.load(file)
+    with code.loading():
+        for number in range(manifest["nested_models"]):
+            require_switches("a nested MLflow model", CODE_SWITCH)
+            with blaming("Loading the nested MLflow model"):
+                files = Files(folder / _MODELS / str(number), code.files)
+                contents.folders.append(ModelFolder(files, code))
+        if _OBJECTS in manifest["files"]:
+            with (folder / _OBJECTS).open("rb") as file, blaming(f"Loading {_OBJECTS}"):
+                contents.objects = references.Unpickler(file, contents).load()
+    if contents.version == 1:
         migrate_pickled(contents.objects, contents.version, set())
-    for number in range(manifest["nested_models"]):
-        require_switches("a nested MLflow model", CODE_SWITCH)
-        with blaming("Loading the nested MLflow model"):
-            contents.folders.append(ModelFolder(folder / _MODELS / str(number)))
     return contents.decode(manifest["predictor"]), manifest["options"]
 
 
@@ -106,7 +113,8 @@ def _verified_manifest(folder: Path) -> dict[str, Any]:
     if version not in range(1, FORMAT_VERSION + 1):
         raise ConformalError(
             f"The model has format_version {version!r}, and mlflow-conformal {__version__} reads "
-            f"formats up to {FORMAT_VERSION}. Upgrade the package to load a newer format."
+            f"formats up to {FORMAT_VERSION}. Upgrade the package, or serve the model in an "
+            "environment of its own, as with --env-manager uv."
         )
     if manifest.pop("checksum", None) != _hash_json(manifest):
         raise _damaged(_MANIFEST, "was altered")

@@ -3,6 +3,9 @@
 import math
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,11 +14,42 @@ import pandas as pd
 from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.parts import Part
+from mlflow_conformal.models.code import OURS
 from mlflow_conformal.models.folder import ModelFolder
 
 # Importing the predictors registers every kind of part.
 from mlflow_conformal.predictors import classifier, regressor  # noqa: F401
-from mlflow_conformal.storage.migrations import FORMAT_VERSION, migrated
+from mlflow_conformal.storage.migrations import FORMAT_VERSION, State, migrated
+
+
+def is_ours(thing: Any) -> bool:
+    """Whether this package defines a module, class or function."""
+    name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", "")
+    return str(name).partition(".")[0] == OURS
+
+
+def _local_models(value: Any, seen: set[int]) -> dict[str, Part]:
+    """The MLflow models in a predictor that came from an absolute path, by that path."""
+    if id(value) in seen or not isinstance(value, Part | list | tuple | dict):
+        return {}
+    seen.add(id(value))
+    inner = vars(value) if isinstance(value, Part) else value
+    if isinstance(value, Part) and isinstance(inner.get("folder"), ModelFolder):  # type: ignore[union-attr]
+        uri = value.uri
+        return {uri: value} if uri.startswith("file:") or Path(uri).is_absolute() else {}
+    items = inner.values() if isinstance(inner, dict) else inner
+    return {uri: part for item in items for uri, part in _local_models(item, seen).items()}
+
+
+def _state_of_subclass(part: Part) -> State:
+    """A user's class may keep anything, so all is saved but what is built again after loading."""
+    rebuilt = vars(part.replace())
+    return {
+        name: value
+        for name, value in vars(part).items()
+        if rebuilt.get(name) is value
+        and not isinstance(getattr(type(part), name, None), cached_property)
+    }
 
 
 @dataclass
@@ -30,6 +64,8 @@ class Contents:
 
     def __post_init__(self) -> None:
         self._places: dict[int, int] = {}
+        self._local_models: dict[str, Part] = {}
+        self._searched: set[int] = set()
 
     def _place(self, value: Any, shelf: list[Any]) -> int:
         """Shelve each object once, so that shared ones stay shared."""
@@ -37,6 +73,16 @@ class Contents:
             self._places[id(value)] = len(shelf)
             shelf.append(value)
         return self._places[id(value)]
+
+    def state_of(self, part: Part) -> State:
+        """What is saved of a part. A model's path on this machine gives way to the model itself."""
+        self._local_models |= _local_models(part, self._searched)
+        state = part.state() if is_ours(type(part)) else _state_of_subclass(part)
+        for name, value in state.items():
+            path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+            if path in self._local_models:
+                state[name] = Path(path).name if name == "uri" else self._local_models[path]
+        return state
 
     def encode(self, value: Any) -> Any:
         """The tree of ``value``. Anything but a list or scalar is an object with one tag."""
@@ -61,10 +107,10 @@ class Contents:
             return {"array": self._place(value, self.arrays)}
         if kind is ModelFolder:
             return {"mlflow_model": self._place(value, self.folders)}
-        if isinstance(value, Part) and value.kind_name:
+        if isinstance(value, Part) and value.kind_name and is_ours(kind):
             if id(value) in self._places:
                 return {"same": self._places[id(value)]}
-            state = {name: self.encode(item) for name, item in value.state().items()}
+            state = {name: self.encode(item) for name, item in self.state_of(value).items()}
             self._place(value, self.parts)
             return {"part": {"kind": value.kind_name, "state": state}}
         return {"object": self._place(value, self.objects)}

@@ -1,0 +1,76 @@
+"""The code of the models in memory, for imports of their modules that nothing else answers."""
+
+import gc
+import sys
+import weakref
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlflow_conformal.models.code import Code
+
+
+def _family(top: str, modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
+    return {name: one for name, one in modules.copy().items() if name.partition(".")[0] == top}
+
+
+class _Loaded(Loader):
+    """Lends a model's module to the whole process, as long as its name can mean only that."""
+
+    def __init__(self) -> None:
+        self._codes: weakref.WeakSet[Code] = weakref.WeakSet()
+        self._lent: dict[str, Code] = {}
+
+    def add(self, code: "Code") -> None:
+        """Take a new model's code, and withdraw the names that it makes ambiguous."""
+        self._codes.add(code)
+        if self not in sys.meta_path:
+            sys.meta_path = [self, *sys.meta_path]
+        for top, digest in code.digests.items():
+            if (lender := self._lender(top)) and lender.digests[top] != digest:
+                del self._lent[top]
+                for name in _family(top, sys.modules):
+                    del sys.modules[name]
+
+    def shipping(self, name: str) -> list["Code"]:
+        """Those that have the module ``name``."""
+        return [code for code in list(self._codes) if code.namespace.covers(name)]
+
+    def _lender(self, top: str) -> "Code | None":
+        code = self._lent.get(top)
+        return code if code and sys.modules.get(top) is code.namespace.modules.get(top) else None
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Python's hook for finding a module."""
+        if path is not None:
+            lender = self._lender(name.partition(".")[0])
+            found = lender is not None and lender.namespace.find_spec(name, path) is not None
+        elif found := bool(self.shipping(name)):
+            found = not any(one.find_spec(name, None) for one in sys.meta_path if one is not self)
+        return ModuleSpec(name, self) if found else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Python's hook for running a module. It hands out what is left in ``sys.modules``."""
+        top = module.__name__.partition(".")[0]
+        code = self._lent[top] = self._lender(top) or self._only(top)
+        del sys.modules[module.__name__]
+        code.import_module(module.__name__)
+        sys.modules.update(_family(top, code.namespace.modules))
+
+    def _only(self, top: str) -> "Code":
+        gc.collect()  # A model that is gone has no say.
+        codes = self.shipping(top)
+        if not codes:
+            raise ModuleNotFoundError(f"No module named {top!r}", name=top)
+        if len({code.digests[top] for code in codes}) > 1:
+            raise ImportError(
+                f"{len(codes)} loaded models ship a module {top!r}, and they differ. Import it "
+                "with an import statement in the model's own code, or load only one of them.",
+                name=top,
+            )
+        return codes[0]
+
+
+LOADED = _Loaded()
