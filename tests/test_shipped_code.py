@@ -147,14 +147,13 @@ def python(script, *path, cwd="/"):
 def test_each_version_runs_its_own_code_and_is_saved_again_with_it(kind, tmp_path):
     folders = [save(tmp_path / str(n), rate, kind) for n, rate in enumerate([2, 3, 3])]
     with project(tmp_path / "mine", 7) as (mine, _):
-        path = sys.path[:]
         direct = [mc.load_model(folder) for folder in folders]
         served = [mlflow.pyfunc.load_model(folder) for folder in folders]
         assert [one.predict(ROW)[0] for one in direct] == [2, 3, 3]
         assert [one.predict(ROW)["prediction"][0] for one in served] == [2, 3, 3]
         mc.save_model(direct[0].recalibrated(*rows(1)), tmp_path / "again")
         assert mc.load_model(tmp_path / "again").predict(ROW)[0] == 2
-        assert sys.path == path
+        assert not [entry for entry in sys.path if entry.startswith(str(tmp_path / "0"))]
         assert sys.modules["pricing"] is mine
         assert mine.late(ROW)[0] == 7
     assert not list(folders[0].rglob("__pycache__"))
@@ -185,6 +184,15 @@ def test_two_modules_of_one_name_are_refused_by_name(tmp_path):
     both = mc.ConformalRegressor(first.model, difficulty=second.model).calibrate(*rows(1))
     with pytest.raises(mc.ConformalError, match="two different modules named 'rates'"):
         mc.save_model(both, tmp_path / "both")
+
+
+def test_a_lone_models_code_is_last_on_the_path_for_workers(tmp_path):
+    gc.collect()
+    model = mlflow.pyfunc.load_model(folder := save(tmp_path, 2))
+    assert sys.path.index(str(folder / "code")) == len(sys.path) - 1
+    del model
+    gc.collect()
+    assert str(folder / "code") not in sys.path
 
 
 def test_a_pickle_holds_the_underlying_mlflow_model(tmp_path):

@@ -1,7 +1,7 @@
 """The modules that a model ships in ``code_paths``, kept apart from all others of their names.
 
-They stay out of ``sys.path`` and ``sys.modules``. Their functions have an ``__import__`` of their
-own, so an import that runs long after loading still finds the model's module.
+They stay out of ``sys.modules``. Their functions have an ``__import__`` of their own, so an import
+that runs long after loading still finds the model's module.
 """
 
 import builtins
@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -43,6 +43,7 @@ def take_off_path(folder: Path) -> None:
     """Undo MLflow's putting a model's code ahead of the user's modules."""
     home = folder.resolve()
     sys.path[:] = [entry for entry in sys.path if not entry or Path(entry).resolve() != home]
+    LOADED.arrange_path()
 
 
 class Code:
@@ -115,7 +116,7 @@ class Code:
             return builtins.__import__(name, globals, locals, fromlist, level)
 
 
-def importing_from(function: FunctionType) -> Code | None:
+def importing_from(function: Any) -> Code | None:
     """The code that the imports in a function's body look in first."""
     owner = getattr(function.__builtins__.get("__import__"), "__self__", None)
     return owner if isinstance(owner, Code) else None

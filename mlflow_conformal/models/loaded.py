@@ -4,7 +4,7 @@ import gc
 import sys
 import weakref
 from importlib.abc import Loader
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +21,14 @@ class _Loaded(Loader):
 
     def __init__(self) -> None:
         self._codes: weakref.WeakSet[Code] = weakref.WeakSet()
-        self._lent: dict[str, Code] = {}
+        self._lent: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
+        self._ever_on_path: set[str] = set()
 
     def add(self, code: "Code") -> None:
         """Take a new model's code, and withdraw the names that it makes ambiguous."""
         self._codes.add(code)
+        self.arrange_path()
+        weakref.finalize(code, self.arrange_path).atexit = False
         if self not in sys.meta_path:
             sys.meta_path = [self, *sys.meta_path]
         for top, digest in code.digests.items():
@@ -33,6 +36,24 @@ class _Loaded(Loader):
                 del self._lent[top]
                 for name in _family(top, sys.modules):
                     del sys.modules[name]
+
+    def arrange_path(self) -> None:
+        """Worker processes inherit only ``sys.path``, so code that has no rival is at its end."""
+        codes = list(self._codes)
+        rivals = {
+            top
+            for code in codes
+            for top, digest in code.digests.items()
+            if any(other.digests.get(top, digest) != digest for other in codes)
+        }
+        users_path = self._users_path()
+        alone = {str(code.files.path) for code in codes if rivals.isdisjoint(code.digests)}
+        alone -= set(users_path)
+        self._ever_on_path |= alone  # A program may restore an earlier sys.path.
+        sys.path[:] = [*users_path, *sorted(alone)]
+
+    def _users_path(self) -> list[str]:
+        return [entry for entry in sys.path if entry not in self._ever_on_path]
 
     def shipping(self, name: str) -> list["Code"]:
         """Those that have the module ``name``."""
@@ -47,9 +68,15 @@ class _Loaded(Loader):
         if path is not None:
             lender = self._lender(name.partition(".")[0])
             found = lender is not None and lender.namespace.find_spec(name, path) is not None
-        elif found := bool(self.shipping(name)):
-            found = not any(one.find_spec(name, None) for one in sys.meta_path if one is not self)
-        return ModuleSpec(name, self) if found else None
+            return ModuleSpec(name, self) if found else None
+        if not self.shipping(name):
+            return None
+        specs = (
+            one.find_spec(name, self._users_path() if one is PathFinder else None)
+            for one in sys.meta_path
+            if one is not self
+        )
+        return next(filter(None, specs), ModuleSpec(name, self))
 
     def exec_module(self, module: ModuleType) -> None:
         """Python's hook for running a module. It hands out what is left in ``sys.modules``."""
