@@ -224,7 +224,7 @@ def test_text_in_any_dtype_and_a_lone_gap(served):
     for form in (arrow, X.astype({"street": "category"})):
         assert np.array_equal(model.predict(form)["prediction"], predictor.predict(X))
     assert (
-        model.predict(X[gap : gap + 1].assign(street=np.nan))["prediction"][0]
+        model.predict(X[gap : gap + 1].assign(street=np.nan))["prediction"][gap]
         == predictor.predict(X)[gap]
     )
 

@@ -12,7 +12,7 @@ from mlflow_conformal.cli.main import main
 
 _POSITIONAL = ("--uri", "--name", "--data")
 _FILES = ("--data", "--test", "--train", "--variants")
-_SWITCHES = ("--auto", "--dry-run", "--force")
+_SWITCHES = ("--auto", "--dry-run", "--force", "--independent")
 
 
 def arguments(given: list[str]) -> list[str]:

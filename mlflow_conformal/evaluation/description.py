@@ -92,10 +92,8 @@ class Description(Displayed):
         """What a saved copy tells its reader about the data."""
         facts = [f"the scores of {count(len(self.predictor.ledger), 'calibration row')}"]
         facts += self.predictor.schema.disclosures()
-        if self.predictor.ledger.names and not self.predictor.by_class_:
-            facts.append(
-                f"the names of {count(len(self.predictor.ledger.names), 'category', 'categories')}"
-            )
+        if (names := self.predictor.ledger.names) and not self.predictor.by_class_:
+            facts.append(f"the names of {count(len(names), 'category', 'categories')}")
         for source in self.predictor.members.first.sources():
             if isinstance(source, KNNDifficulty):
                 labels = "" if source.labels_ is None else ", with their labels or errors"

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,6 @@ from mlflow_conformal.core.table import Table
 from mlflow_conformal.flavor.repairs import SPELT_GAP, Repairs
 from mlflow_conformal.flavor.replies import Question, answer
 from mlflow_conformal.predictors.base import ConformalPredictor
-from mlflow_conformal.storage import archive
 
 
 class RequestError(MlflowException, ConformalError):
@@ -35,13 +33,6 @@ class ServedPredictor:
         self.confidence: float = options["confidence"]
         self.threshold_column: str | None = options["threshold_column"]
         self._repairs = Repairs(predictor.schema)
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        """Read a saved predictor."""
-        served = cls(*archive.read(folder))
-        served.predictor.ledger.tables  # noqa: B018 - sorts now, not in the first request
-        return served
 
     def get_raw_model(self) -> ConformalPredictor[Any]:
         """The predictor, for ``PyFuncModel.get_raw_model``."""

@@ -145,7 +145,7 @@ class Answering(Part, Generic[V]):
     @property
     def default_confidence(self) -> float:
         """The level that it is served at, unless it is saved with another."""
-        return self.confidence_ if self.ledger.adapted is None else self.ledger.adapted[0]
+        return self.confidence_
 
     @property
     def candidates(self) -> pd.DataFrame | None:

@@ -65,10 +65,9 @@ def write(
     return Needs(modules, models, [*shipped, *(path for code in codes for path in code.paths)])
 
 
-def read(folder: Path, code: Code | None = None) -> tuple[ConformalPredictor[Any], dict[str, Any]]:
+def read(folder: Path, code: Code) -> tuple[ConformalPredictor[Any], dict[str, Any]]:
     """The predictor and its options. Every file is verified before any is loaded."""
     manifest = _verified_manifest(folder)
-    code = code or Code(Files(folder.parent.with_name("code")))
     contents = Contents(manifest["format_version"])
     with np.load(folder / _ARRAYS, allow_pickle=False) as arrays:
         contents.arrays = [arrays[f"arr_{number}"] for number in range(len(arrays))]
