@@ -231,7 +231,7 @@ for rate in "23":
         del sys.modules[name]"""
     python(write, source, cwd=tmp_path)
     read = f"""
-import site; site.addsitedir({str(ROOT / "startup")!r})
+import site; site.addsitedir({str(ROOT / "mlflow_conformal/flavor/startup")!r})
 import mlflow, pandas
 models = [mlflow.pyfunc.load_model(name) for name in ("old2", "old3")]
 import mlflow_conformal as mc
@@ -245,7 +245,7 @@ for model in [*models, mlflow.pyfunc.load_model("new")]:
 def test_the_bundled_copy_serves_where_none_is_installed(tmp_path):
     mc.save_model(plain(), tmp_path / "model")
     script = f"""
-import os, site, sys; site.addsitedir({str(ROOT / "startup")!r})
+import os, site, sys; site.addsitedir({str(ROOT / "mlflow_conformal/flavor/startup")!r})
 import mlflow, pandas
 sys.path[:] = [one for one in sys.path if not os.path.isdir(one + "/mlflow_conformal")]
 print(mlflow.pyfunc.load_model("model").predict(pandas.DataFrame({{"h": [0.5]}}))["status"][0])

@@ -51,6 +51,12 @@ class Snapshot:
                 return False
         return all(array.tobytes() == then for array, then in self._arrays)
 
+    @property
+    def stateless(self) -> bool:
+        """Whether there is nothing that could change, as in a plain function."""
+        held = (item for _, then in self._views for item in then)
+        return self.complete and all(isinstance(item, type | ModuleType) for item in held)
+
     def _note(self, view: Callable[[], Collection[Any]]) -> list[Any]:
         self._views.append((view, list(view())))
         return self._views[-1][1]
@@ -126,8 +132,8 @@ class Watch:
     ) -> None:
         self._model, self._answer = model, answer
         self._rows: Table | None = None
-        if rows is not None:
-            most = SAMPLE_ROWS if Snapshot(model).complete else _FEW_ROWS
+        if rows is not None and not (first := Snapshot(model)).stateless:
+            most = SAMPLE_ROWS if first.complete else _FEW_ROWS
             self._rows = evenly_spaced(rows, most)
             self._expected = answer(self._rows)
             if most == _FEW_ROWS and not self._agrees():  # Its answers are random.
