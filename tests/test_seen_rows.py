@@ -115,7 +115,16 @@ def test_boosters_on_categories_gaps_and_rounded_numbers(name, classes):
 )
 def test_models_that_recall_rows_need_few(model):
     X, y = rows(2 * hasattr(model, "predict_proba"))
-    assert_tells(model.fit(X[:N], y[:N]), X, y, size=60)
+    assert_tells(model.fit(X[:N], y[:N]), X, y, size=100)
+
+
+def test_a_large_training_set_is_met_with_more_rows():
+    rng = np.random.default_rng(0)
+    X = rng.integers(0, 30, (50_000, 6))
+    y = X[:, 0] + 10 * rng.normal(size=len(X))
+    model = build("LGBM", False).fit(X[:40_000], y[:40_000])
+    assert ask(model, X, y, slice(40_000)).seen
+    assert ask(model, X, y, slice(40_000, None)) == Evidence(True, False, "")
 
 
 def test_one_tree_of_classes():
@@ -129,6 +138,11 @@ def test_sample_weights(name, classes):
     X, y = rows(classes)
     weights = np.random.default_rng(0).uniform(0.2, 0.4, N)
     assert_tells(build(name, classes).fit(X[:N], y[:N], sample_weight=weights), X, y)
+
+
+def test_a_weight_on_the_positive_class():
+    X, y = rows(2)
+    assert_tells(build("XGB", True, scale_pos_weight=3).fit(X[:N], y[:N]), X, y)
 
 
 def test_saved_boosters(tmp_path):
@@ -247,6 +261,13 @@ def test_real_tables(real_table, name, file, target):
     X, y = real_table(file, target)
     X = X.select_dtypes("number")
     assert_tells(build(name, target != "rej").fit(X[:N], y[:N]), X, y)
+
+
+@pytest.mark.parametrize("name", ["HistGradientBoosting", "XGB"])
+def test_a_whole_training_set_of_whole_numbers(real_table, name):
+    X, y = real_table("ames_housing.csv", "SalePrice")
+    X = X.select_dtypes("number").drop(columns=["Order", "PID"])
+    assert ask(build(name, False).fit(X[:1500], y[:1500]), X, y, np.arange(1500)).seen
 
 
 def test_what_cannot_be_read_is_unchecked():

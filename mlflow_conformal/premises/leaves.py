@@ -39,6 +39,8 @@ class Leaves(NamedTuple):
     hessians
         Each row's hessian, like ``reached``, where ``sizes`` are sums of those. In the first
         tree all are equal.
+    class_weighted
+        Whether those sums weigh one class more.
     """
 
     X: Any
@@ -47,6 +49,7 @@ class Leaves(NamedTuple):
     splits: Array
     outputs: Callable[[], list[Array]]
     hessians: Array | None = None
+    class_weighted: bool = False
 
     @property
     def n_training(self) -> float:
@@ -57,7 +60,7 @@ class Leaves(NamedTuple):
     def weighted(self) -> bool:
         """Whether ``sizes`` add up sample weights, and so hide the number of rows."""
         rows = self.sizes[0] / self._unit
-        return not np.allclose(rows, rows.round(), rtol=1e-5, atol=0.01)
+        return self.class_weighted or not np.allclose(rows, rows.round(), rtol=1e-5, atol=0.01)
 
     @property
     def _unit(self) -> float:
@@ -142,14 +145,15 @@ def _middle(rounds: int, trees_a_round: int = 1) -> slice:
     return slice((rounds - wanted) // 2, (rounds + wanted) // 2)
 
 
-def _staged(model: Any, X: Any) -> list[Array]:
-    stages = list((getattr(model, "staged_predict_proba", None) or model.staged_predict)(X))
-    return [stages[(len(stages) - 1) // 2], stages[-1]]
+def _staged(model: Any, X: Any, rounds: int) -> list[Array]:
+    stages = (getattr(model, "staged_predict_proba", None) or model.staged_predict)(X)
+    kept = [stage for done, stage in enumerate(stages, 1) if done in (rounds // 2, rounds)]
+    return [kept[0], kept[-1]]
 
 
 def _gradient_boosting(model: Any, X: Any) -> Leaves:
     members = model.estimators_[_middle(*model.estimators_.shape)].ravel()
-    return _scikit_learn(members, X, None, lambda: _staged(model, X))
+    return _scikit_learn(members, X, None, lambda: _staged(model, X, len(model.estimators_)))
 
 
 def _hist_gradient_boosting(model: Any, X: Any) -> Leaves:
@@ -168,7 +172,7 @@ def _hist_gradient_boosting(model: Any, X: Any) -> Leaves:
         _binned(
             [nodes["feature_idx"] for nodes in inner], [nodes["num_threshold"] for nodes in inner]
         ),
-        lambda: _staged(model, X),
+        lambda: _staged(model, X, model.n_iter_),
     )
 
 
@@ -230,7 +234,8 @@ def _xgboost(model: Any, X: Any) -> Leaves:
     steps = steps.reshape(-1, width, X.shape[0])
     p = link(part.predict(rows, output_margin=True).T - steps[::-1].cumsum(axis=0)[::-1])
     hessians = (min(width, 2) * p * (1 - p)).reshape(reached.shape)
-    return leaves._replace(hessians=hessians)
+    weight = learner["objective"].get("reg_loss_param", {}).get("scale_pos_weight", 1)
+    return leaves._replace(hessians=hessians, class_weighted=float(weight) != 1)
 
 
 def _catboost(model: Any, X: Any) -> Leaves:

@@ -28,7 +28,7 @@ def occupancy(leaves: Leaves) -> Evidence:
     ratio, df = _dispersion(excess / np.sqrt(shares * (shares * n_rows + 5)))
     if_seen = _chance((1 - fraction) / fresh, df)
     if not (_chance(ratio / fresh, df) < LEVEL and if_seen < 0.003):
-        return Evidence(if_seen < LEVEL, False, "")
+        return Evidence(if_seen < LEVEL / 100, False, "")
     too_even = fraction < 0.9 and any(
         _chance(found / (1 - fraction), worth) < 0.01
         for found, worth in [(ratio, df), _dispersion(excess)]

@@ -25,7 +25,7 @@ def _verdict(hits: Array, misses: Array, chance: float, reason: str) -> Evidence
     n_hits, trials = int(hits.sum()), int((hits | misses).sum())
     chance = _MARGIN + (1 - _MARGIN) * chance
     if n_hits and special.bdtrc(n_hits - 1, trials, chance) < LEVEL / 10:
-        return Evidence(True, True, reason.format(f"{n_hits / trials:.0%}"))
+        return Evidence(True, True, reason)
     return Evidence(chance**trials < LEVEL / 10, False, "")
 
 
@@ -46,7 +46,7 @@ def stored_rows(model: Any, X: Any, y: Array) -> Evidence:
     prints = pd.Index(hashed(X, y))
     copies = counts.reindex(prints, fill_value=0).to_numpy()
     hits = (copies == 1) & ~prints.duplicated()
-    reason = "{} of them are among the neighbours that it stores"
+    reason = f"{(copies > 0).mean():.0%} of them are among the neighbours that it stores"
     return _verdict(hits, copies == 0, _by_chance(counts.to_numpy()), reason)
 
 
@@ -60,7 +60,7 @@ def recalled_rows(model: Any, X: Any, y: Array) -> Iterator[Evidence]:
     barred = np.array([_barred(t, at, y, classifies) for t, at in zip(trees, reached, strict=True)])
     alone = (sizes == 1) & ~barred
     chance = _by_chance(leaves.sizes[0])
-    reason = "its trees return the exact label for {} of the rows that tell"
+    reason = "its trees return their exact labels more often than duplicates would explain"
     once = ~pd.DataFrame({"leaf": reached[0], "y": y}).duplicated().to_numpy()
     yield _verdict(alone[0] & once, barred[0], chance, reason)
     if len(trees) < 10:
@@ -69,13 +69,13 @@ def recalled_rows(model: Any, X: Any, y: Array) -> Iterator[Evidence]:
     chance = chance**2 if classifies else min(1.5 * chance, 1)
     if getattr(model, "bootstrap", False):
         hits, misses, chance = *_in_bags(model, barred), max(chance, 0.2)
-        reason = "its trees treat {} of the rows that tell just like one of its training rows"
+        reason = "its trees single them out just as they do the rows that they were grown on"
     else:
         told = (sizes == 1).mean(axis=0) >= 0.1
         hits, misses = told & ~barred.any(axis=0), told & barred.any(axis=0)
     found = _verdict(hits, misses, chance, reason)
     twins = found.seen and (
-        _have_twins(leaves, y, hits | misses, 0.6)
+        _have_twins(leaves, y, hits | misses, 0.8)
         or _have_twins(leaves, y, sizes.min(axis=0) <= 3, 0.99)
     )
     yield UNCHECKED if twins else found

@@ -5,6 +5,8 @@ the one turns up with chance f, and the two with chance f². In a continuous col
 have neither.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy import special
 
@@ -28,16 +30,18 @@ def thresholds(leaves: Leaves, fraction: float) -> Evidence | None:
     too_many = _at_least(found, np.maximum(if_seen * [1.2, 1.5], by_chance)) < 0.002
     too_few = special.pdtr(found.sum(), if_seen[1] / 4) < 0.05
     if_alike = tallies[:, 2] * found / np.maximum(if_seen, 1)
-    uneven = (special.pdtr(tallies[:, 0], if_alike / 2) < 0.001).any()
+    barren = _at_least(tallies[:, 0], tallies[:, 1]) > 0.01
+    uneven = (barren & (special.pdtr(tallies[:, 0], if_alike / 2) < 0.001).any(axis=1)).any()
     if uneven or ((too_many or too_few) and not leaves.weighted):
         return None
     if _at_least(found, by_chance) < LEVEL / 10:
         return Evidence(True, True, "its trees' thresholds were made from their very values")
-    return Evidence(_at_least(if_seen[1:], by_chance[1:]) < LEVEL / 10, False, "")
+    return Evidence(_at_least(if_seen[1:], by_chance[1:]) < LEVEL**2, False, "")
 
 
-def _at_least(found: Array, expected: Array) -> float:
-    return float(np.where(found >= 1, special.pdtrc(found - 1, expected), 1).min())
+def _at_least(found: Array, expected: Array) -> Any:
+    """The Poisson chance of so many matches, of the kind that stands out most."""
+    return np.where(found >= 1, special.pdtrc(found - 1, expected), 1).min(axis=-1)
 
 
 def _tally(leaves: Leaves, column: int, fraction: float) -> Array:
@@ -64,4 +68,6 @@ def _tally(leaves: Leaves, column: int, fraction: float) -> Array:
     # Below the root, rows of other nodes may lie between the two.
     if_seen = np.array([fraction, np.mean(fraction**2 / (1 + fraction * (1 / shares - 1)))])
     tally = np.array([[exact.mean(), midway.mean()], by_chance, if_seen]) * len(cuts)
-    return np.asarray(tally * (by_chance < np.minimum(0.7 * if_seen, 0.15)))
+    telling = by_chance < np.minimum(0.7 * if_seen, 0.15)
+    telling[1] &= exact.mean() < fraction / 2  # Otherwise this library takes no midpoints here.
+    return np.asarray(tally * telling)
