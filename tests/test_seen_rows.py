@@ -115,7 +115,7 @@ def test_boosters_on_categories_gaps_and_rounded_numbers(name, classes):
 )
 def test_models_that_recall_rows_need_few(model):
     X, y = rows(2 * hasattr(model, "predict_proba"))
-    assert_tells(model.fit(X[:N], y[:N]), X, y, size=100)
+    assert_tells(model.fit(X[:N], y[:N]), X, y, size=150)
 
 
 def test_a_large_training_set_is_met_with_more_rows():
