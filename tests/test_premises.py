@@ -73,6 +73,7 @@ class TestUnseenRows:
                 step()
         with pytest.warns(UserWarning, match="was trained on the test rows"):
             mc.evaluate(predictor, X, y)
+        assert status(predictor.recalibrated(X, y, unseen=True), "unseen rows") == "declared"
 
     @pytest.mark.parametrize("flavour", ["lightgbm", "xgboost"])
     def test_also_by_uri(self, flavour, tmp_path):

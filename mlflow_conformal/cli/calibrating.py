@@ -28,7 +28,7 @@ from mlflow_conformal.lifecycle.runs import RunLog, in_run
 from mlflow_conformal.lifecycle.tracking import log_model
 from mlflow_conformal.premises.sample import Sample
 
-_DEPENDENCE = ("time", "entity", "independent")
+_DEPENDENCE = ("time", "entity", "independent", "unseen")
 
 
 def _connect(experiment: str | None, register: str | None) -> None:
@@ -155,7 +155,9 @@ def compare(
                 predictors[name] = bench.calibrate(spec, confidence)
         (X, y, groups), declared = bench.test_rows(), bench.declared("test")
     for name, predictor in predictors.items():
-        [outcomes] = observe([predictor], Sample.of(X, y), [as_level(confidence)], thrifty=True)
+        [outcomes] = observe(
+            [predictor], Sample.of(X, y, **declared), [as_level(confidence)], thrifty=True
+        )
         refuse_seen_rows(outcomes, f"{name}'s ")
     with console.step(f"Comparing {len(predictors)} predictors"):
         result = comparison.compare(predictors, X, y, confidence, groups, **declared)

@@ -48,6 +48,7 @@ _dependence = _together(
     click.option("--time", metavar="COL", help="The column of time, if the rows follow time."),
     click.option("--entity", metavar="COL", help="The column of patients, shops or the like."),
     click.option("--independent", is_flag=True, help="Declare the rows independent."),
+    click.option("--unseen", is_flag=True, help="Declare the rows new to the model."),
 )
 _labelled = _together(
     click.argument("uri"),

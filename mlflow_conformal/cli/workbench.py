@@ -52,6 +52,7 @@ class Workbench:
     time: str | None
     entity: str | None
     independent: bool
+    unseen: bool
     drop: tuple[str, ...]
     text: tuple[str, ...]
     low: float | None
@@ -133,7 +134,10 @@ class Workbench:
             kind, options = self._kind()
             with warnings.catch_warnings(action="ignore"):
                 plain = kind(self.given, **options).calibrate(
-                    self._model_input(self.table.iloc[rows]), y.iloc[rows], independent=True
+                    self._model_input(self.table.iloc[rows]),
+                    y.iloc[rows],
+                    independent=True,
+                    unseen=True,
                 )
             return list(plain.errors_of(plain.ledger.scores))
 
@@ -148,7 +152,8 @@ class Workbench:
         """The arguments that say how the rows of these parts were drawn."""
         rows = sum(len(self.parts[name]) for name in parts if name in self.parts)
         time = np.arange(rows) if self.time == ROW_ORDER else self.time
-        return {"time": time, "entity": self.entity, "independent": self.independent}
+        declared = {"time": time, "entity": self.entity, "independent": self.independent}
+        return declared if "train" in parts else declared | {"unseen": self.unseen}
 
     def _check_targets(self, table: pd.DataFrame) -> None:
         y, name = table[self.target], f"The target {self.target!r}"

@@ -86,6 +86,7 @@ def gate(
     time: Any = None,
     entity: Any = None,
     independent: bool = False,
+    unseen: bool = False,
 ) -> Decision:
     """Decide whether a predictor may go into production.
 
@@ -103,7 +104,7 @@ def gate(
         The share by which the interval score or set size may exceed the champion's.
     max_unbounded
         The largest share of rows that may be covered only for lack of calibration rows.
-    time, entity, independent
+    time, entity, independent, unseen
         As for `evaluate`. Only one row of each entity counts, and only rows far apart in time.
     """
     level = as_level(confidence)
@@ -112,7 +113,7 @@ def gate(
     rivals = [as_predictor(one) for one in (predictor, champion) if one is not None]
     if len({one.task for one in rivals}) > 1:
         raise ConformalError("A classifier and a regressor cannot be compared.")
-    rows = Sample.of(X, y, time, entity, independent)
+    rows = Sample.of(X, y, time, entity, independent, unseen)
     outcomes, *others = observe(rivals, rows, [level], groups, thrifty=True)
     refuse_seen_rows(outcomes)
     counted, notes = independent_rows(outcomes)

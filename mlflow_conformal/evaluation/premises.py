@@ -19,8 +19,7 @@ def refuse_seen_rows(outcomes: Outcomes, whose: str = "") -> None:
     predictor, prints = outcomes.predictor, outcomes.columns["fingerprint"]
     ledger, remedy = predictor.ledger, "Evidence must come from rows that the model has never seen."
     ledger.calibrated.refuse_reuse(prints, "test", f"{whose}calibration", remedy)
-    rows = outcomes.sample.rows.preview()
-    predictor.refuse_training_rows(rows, prints, ledger.spent, "test", remedy, whose)
+    predictor.refuse_training_rows(outcomes.sample, prints, ledger.spent, "test", remedy, whose)
 
 
 def warn_of_seen_rows(outcomes: Outcomes) -> None:

@@ -136,6 +136,7 @@ def evaluate(
     time: Any = None,
     entity: Any = None,
     independent: bool = False,
+    unseen: bool = False,
 ) -> Report:
     """Measure coverage, efficiency and uniformity on labelled rows. Nothing is drawn or logged.
 
@@ -153,7 +154,7 @@ def evaluate(
         Judge a classifier's smoothed sets.
     random_state
         The seed of the smoothed p-values.
-    time, entity, independent
+    time, entity, independent, unseen
         As for ``calibrate``; by default the columns that it named. The metrics then have the
         coverage of the latest quarter of the rows, or of the average entity.
 
@@ -167,7 +168,7 @@ def evaluate(
     >>> round(evaluate(cp, {"h": h[2000:]}, y[2000:]).metrics["coverage_90"], 1)
     0.9
     """
-    rows, levels = Sample.of(X, y, time, entity, independent), as_levels(confidence)
+    rows, levels = Sample.of(X, y, time, entity, independent, unseen), as_levels(confidence)
     [outcomes] = observe([as_predictor(predictor)], rows, levels, groups, smoothing, random_state)
     warn_of_seen_rows(outcomes)
     return Report(outcomes, examples_of(rows))

@@ -24,6 +24,7 @@ def compare(
     time: Any = None,
     entity: Any = None,
     independent: bool = False,
+    unseen: bool = False,
 ) -> Comparison:
     """Rank predictors on the same rows. A model that several of them wrap runs once.
 
@@ -34,7 +35,7 @@ def compare(
     ----------
     predictors
         Calibrated predictors, or their URIs, by name.
-    X, y, confidence, groups, time, entity, independent
+    X, y, confidence, groups, time, entity, independent, unseen
         As for `gate`.
     log
         Log a parent run with the table and a plot, and a child run for each predictor.
@@ -45,7 +46,7 @@ def compare(
         require_server()
     loaded = {name: load_model(p) if isinstance(p, str) else p for name, p in predictors.items()}
     comparison = rank_predictors(
-        loaded, Sample.of(X, y, time, entity, independent), confidence, groups
+        loaded, Sample.of(X, y, time, entity, independent, unseen), confidence, groups
     )
     if not log:
         return comparison

@@ -121,6 +121,7 @@ def check(
     time: Any = None,
     entity: Any = None,
     independent: bool = False,
+    unseen: bool = False,
 ) -> Check:
     """Add a batch of labelled production rows to a version's monitor.
 
@@ -137,11 +138,11 @@ def check(
         By default the level that the version serves. Each level has a monitor of its own.
     batch_id
         Tells batches apart whose rows could be equal by chance. By default the rows do.
-    time, entity, independent
+    time, entity, independent, unseen
         As for `evaluate`. Rows are then taken in order of time, or one for each entity.
     """
     version = require_version(model_uri)
-    loaded, rows = load(uri_of(version)), Sample.of(X, y, time, entity, independent)
+    loaded, rows = load(uri_of(version)), Sample.of(X, y, time, entity, independent, unseen)
     level = as_level(loaded.served.confidence if confidence is None else confidence)
     [outcomes] = observe([loaded.predictor], rows, [level], groups, thrifty=True)
     refuse_seen_rows(outcomes)

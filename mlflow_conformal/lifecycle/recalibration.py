@@ -22,6 +22,7 @@ def recalibrate(
     time: Any = None,
     entity: Any = None,
     independent: bool = False,
+    unseen: bool = False,
     population: Literal["source", "target"] | None = None,
 ) -> ModelInfo:
     """Log a copy of a model with scores from new rows. Nothing is retrained, and no alias moves.
@@ -38,7 +39,7 @@ def recalibrate(
         Go through the rows in their order as a `Stream` with this step, and log its final state.
     registered_model_name
         By default the parent's name, if it is a registered version.
-    time, entity, independent, population
+    time, entity, independent, unseen, population
         As for the predictor's ``recalibrated``.
     """
     version = find_version(model_uri)
@@ -46,15 +47,15 @@ def recalibrate(
     parent = load(uri)
     if adapt:
         stream = Stream(parent.predictor, parent.served.confidence, window, adapt)
-        sample = Sample.of(X, y, time, entity, independent)
+        sample = Sample.of(X, y, time, entity, independent, unseen)
         sample = sample.or_as_before(parent.predictor.sample_columns_ or {})
         parent.predictor.require_extensible("A stream", sample)
         rows = sample.in_order_of_time()
-        stream.run(rows.data, rows.y)
+        stream.run(rows.data, rows.y, unseen)
         predictor = stream.predictor
     else:
         predictor = parent.predictor.recalibrated(
-            X, y, window, time, entity, independent, population
+            X, y, window, time, entity, independent, unseen, population
         )
     name = registered_model_name or (None if version is None else version.name)
     lineage = {"parent": uri, "parent_calibration_id": parent.predictor.calibration_id}

@@ -95,7 +95,7 @@ class Stream:
         self._arrivals = len(predictor.ledger)
         self.predictor = predictor
 
-    def run(self, X: Any, y: Any) -> StreamResult:
+    def run(self, X: Any, y: Any, unseen: bool = False) -> StreamResult:
         """Go through labelled rows in their order. Call it again as more arrive."""
         base = self.predictor
         rows = labelled(X, y).local()
@@ -109,7 +109,9 @@ class Stream:
             draws = view.draw(self._seed, turns) if self._smoothing else Draws()
         if draws is not None:  # The draw that is judged must be the one that is kept.
             new.scores[draws.table] = view.own_scores(targets, draws.u)
-        base.refuse_training_rows(rows, new.calibrated.prints, base.ledger.spent)
+        base.refuse_training_rows(
+            Sample(rows, unseen=unseen), new.calibrated.prints, base.ledger.spent
+        )
         ledger = base.extended_ledger(new)
         codes = ledger.rows["code"]
         tables = {

@@ -43,6 +43,7 @@ def auto_calibrate(
     time: Any = None,
     entity: Any = None,
     independent: bool = False,
+    unseen: bool = False,
     **options: Any,
 ) -> Any:
     """Calibrate with the score, difficulty and categories that do best at ``confidence``.
@@ -54,7 +55,7 @@ def auto_calibrate(
 
     Parameters
     ----------
-    model, X, y, train, time, entity, independent
+    model, X, y, train, time, entity, independent, unseen
         As for the predictors and their ``calibrate``.
     per_class
         For a classifier, cover every class at the level.
@@ -63,7 +64,7 @@ def auto_calibrate(
     **options
         Constructor arguments that every candidate must have, such as ``bounds`` or ``mondrian``.
     """
-    rows = Sample.of(X, y, time, entity, independent)
+    rows = Sample.of(X, y, time, entity, independent, unseen)
     level, adapter, shown = as_level(confidence), as_model(model), rows.rows.preview()
     task = task or ("classification" if "classes" in options else infer_task(adapter, shown))
     kind = _kind(task, per_class, options)

@@ -84,6 +84,7 @@ class ConformalPredictor(Answering[V]):
         time: Any = None,
         entity: Any = None,
         independent: bool = False,
+        unseen: bool = False,
     ) -> Self:
         """Score rows that the model has never seen. The model is not retrained.
 
@@ -102,10 +103,12 @@ class ConformalPredictor(Answering[V]):
             Likewise, what the rows belong to, such as a patient. A new entity is then covered.
         independent
             Declare the rows independent. Without any of the three, their errors are tested.
+        unseen
+            Declare the rows new to the model, whatever the model seems to show.
         """
         if self.cv is not None:
             raise ConformalError("With cv= the predictor fits its own models. Call fit instead.")
-        draft, sample = self.fresh(), Sample.of(X, y, time, entity, independent)
+        draft, sample = self.fresh(), Sample.of(X, y, time, entity, independent, unseen)
         member = draft.bind(sample)
         training, sample, spent = draft.find_training(sample, train, member.learns)
         return self.adopt(draft.complete(member, sample, training, spent))
@@ -189,12 +192,12 @@ class ConformalPredictor(Answering[V]):
                 member.batch(self.schema.read(source.local(self.seed_).data)), self.seed_
             )
         observed, shown = self.observe(sample), sample.rows.preview()
-        by_model = self.refuse_training_rows(shown, observed["fingerprint"], spent)
+        by_model = self.refuse_training_rows(sample, observed["fingerprint"], spent)
         member.settle(observed)
         self.schema_ = schema_to_keep(self.schema_, self.members_, shown.data)
         for model in member.models():
             model.watch(self.schema_.read(shown.data))
-        unseen = unseen_assumption(by_model, training is not None and training.of_model)
+        unseen = unseen_assumption(sample, by_model, training is not None and training.of_model)
         proven = Guarantee.FINITE_SAMPLE if ratio is None else Guarantee.APPROXIMATE
         self.conclude(sample, member.finish(observed), spent, unseen, proven)
         self.warn_of_small_categories()
@@ -235,7 +238,7 @@ class ConformalPredictor(Answering[V]):
 
     def refuse_training_rows(
         self,
-        rows: LocalRows,
+        sample: Sample,
         prints: Array,
         spent: UsedRows,
         role: str = "calibration",
@@ -244,9 +247,9 @@ class ConformalPredictor(Answering[V]):
     ) -> bool:
         """Raise if the rows were learnt from. Tells whether the model itself could show that."""
         spent.refuse_reuse(prints, role, f"{whose}training", remedy)
-        if len(self.members) > 1:  # Each was fitted on rows that are among the spent.
+        if sample.unseen or len(self.members) > 1:  # Members' rows are among the spent.
             return False
-        table, y = self.read(rows)
+        table, y = self.read(sample.rows.preview())
         models = self.members.first.models()
         return all([refuse_trained_rows(model, table, y, role, remedy) for model in models])  # noqa: C419
 
@@ -300,6 +303,7 @@ class ConformalPredictor(Answering[V]):
         time: Any = None,
         entity: Any = None,
         independent: bool = False,
+        unseen: bool = False,
         population: Literal["source", "target"] | None = None,
     ) -> Self:
         """A copy with scores from new rows. No model or learnt signal is fitted again.
@@ -311,14 +315,16 @@ class ConformalPredictor(Answering[V]):
         window
             Add the new scores to the old and keep this many of the latest. By default they replace
             the old, and bins and pooled groups are drawn anew.
-        time, entity, independent
+        time, entity, independent, unseen
             As for `calibrate`. By default the columns that it named.
         population
             For a predictor with weights, where the rows are from. Those of the ``source``, like
             the calibration rows, keep the weights. Those of the ``target`` need none.
         """
         members, spent = self.members, self.ledger.spent
-        sample = Sample.of(X, y, time, entity, independent).or_as_before(self.sample_columns_ or {})
+        sample = Sample.of(X, y, time, entity, independent, unseen).or_as_before(
+            self.sample_columns_ or {}
+        )
         if len(sample) == 0:
             raise ConformalError("There are no new rows.")
         if self.ledger.by_entity and not sample.declared:
@@ -333,12 +339,12 @@ class ConformalPredictor(Answering[V]):
             draft.members_ = members = members.without("weights")
             draft.weights = None
         observed = draft.observe(sample)
-        by_model = self.refuse_training_rows(sample.rows.preview(), observed["fingerprint"], spent)
+        by_model = self.refuse_training_rows(sample, observed["fingerprint"], spent)
         if window is None:
             draft.members_ = members = members.recategorized(observed)
-        unseen = unseen_assumption(by_model, self.cv is not None)
+        new = unseen_assumption(sample, by_model, self.cv is not None)
         proven = Guarantee.FINITE_SAMPLE if draft._density_ratio is None else Guarantee.APPROXIMATE
-        draft.conclude(sample, members.finish(observed), spent, unseen, proven)
+        draft.conclude(sample, members.finish(observed), spent, new, proven)
         if window is not None:
             draft.ledger_ = self.extended_ledger(draft.ledger_).latest(as_count(window, "window"))
             if len(draft.ledger_) > len(sample):

@@ -7,6 +7,7 @@ from mlflow_conformal.core.errors import SeenRowsError
 from mlflow_conformal.core.table import Table
 from mlflow_conformal.models.base import Model
 from mlflow_conformal.premises.assumptions import UNSEEN, Assumption
+from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.premises.seen import training_evidence
 
 _MOST_ROWS = 10_000
@@ -26,13 +27,16 @@ def refuse_trained_rows(model: Model, table: Table, y: Array, rows: str, remedy:
     if evidence.seen:
         raise SeenRowsError(
             f"The {model.describe()} was trained on the {rows} rows, or on most of them: "
-            f"{evidence.reason}. That would overstate coverage. {remedy}"
+            f"{evidence.reason}. That would overstate coverage. {remedy} If they are new rows "
+            "of a fixed grid or panel that it was trained on, pass unseen=True (--unseen)."
         )
     return evidence.checked
 
 
-def unseen_assumption(by_model: bool, by_train: bool) -> Assumption:
+def unseen_assumption(sample: Sample, by_model: bool, by_train: bool) -> Assumption:
     """The state of the premise, after no check has found seen rows."""
+    if sample.unseen:
+        return Assumption(UNSEEN, "declared", "The rows were declared new to the model.")
     if by_model:
         return Assumption(UNSEEN, "checked", "The model shows no sign of training on these rows.")
     if by_train:

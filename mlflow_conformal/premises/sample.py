@@ -22,10 +22,17 @@ class Sample:
     time: Any = None
     entity: Any = None
     independent: bool = False
+    unseen: bool = False
 
     @classmethod
     def of(
-        cls, X: Any, y: Any, time: Any = None, entity: Any = None, independent: bool = False
+        cls,
+        X: Any,
+        y: Any,
+        time: Any = None,
+        entity: Any = None,
+        independent: bool = False,
+        unseen: bool = False,
     ) -> Self:
         """Check the arguments."""
         rows, given = labelled(X, y), {"time": time, "entity": entity}
@@ -38,7 +45,7 @@ class Sample:
                 if not isinstance(rows, LocalRows):
                     raise ConformalError(f"With a Spark DataFrame, {name} must name a column.")
                 given[name] = as_vector(value, name, len(rows))
-        return cls(rows, given["time"], given["entity"], bool(independent))
+        return cls(rows, given["time"], given["entity"], bool(independent), bool(unseen))
 
     def __len__(self) -> int:
         return len(self.rows)
