@@ -310,6 +310,6 @@ class TestMlflowModels:
             mlflow.pyfunc.load_model(tmp_path / "m").predict(X),
         )
         for spec in [tmp_path / "m", model][: 1 if flavour == "sklearn" else 2]:
-            assert mc.ConformalRegressor(spec).calibrate(shuffled, y).predict(
+            assert mc.ConformalRegressor(spec).calibrate(shuffled, y, unseen=True).predict(
                 shuffled
             ) == pytest.approx(expected)

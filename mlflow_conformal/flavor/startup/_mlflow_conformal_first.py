@@ -29,5 +29,6 @@ class InstalledFirst:
 
 def install() -> None:
     """Put the hook ahead of Python's own finders."""
-    if InstalledFirst not in sys.meta_path:
-        sys.meta_path.insert(0, InstalledFirst)
+    finders: list[object] = sys.meta_path  # type: ignore[assignment]
+    if InstalledFirst not in finders:
+        finders.insert(0, InstalledFirst)
