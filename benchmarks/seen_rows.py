@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.timing import header, row
-from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.types import Array
 from mlflow_conformal.premises.seen import training_evidence
 
 # File, target, kind of model, columns to drop, and training rows.

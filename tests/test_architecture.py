@@ -1,9 +1,11 @@
 """The direction of imports, and what each entry point loads."""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -15,11 +17,14 @@ PACKAGE = Path(mc.__file__).parent
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "core",
-    "scores",
+    "inputs",
+    "ranking",
+    "shipping",
     "models",
     "signals",
     "premises",
     "predictors",
+    "tasks",
     "online",
     "evaluation",
     "storage",
@@ -71,11 +76,27 @@ def test_heavy_libraries_load_only_when_needed(code, absent):
     assert set(absent.split()).isdisjoint(loaded.split())
 
 
-def test_every_public_name_is_documented():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    for name in set(mc.__all__) - {"__version__"}:
-        assert getattr(mc, name).__doc__
-        assert f"`{name}" in reference
+def test_no_modules_import_each_other():
+    graph = {}
+    for path in PACKAGE.glob("*/**/*.py"):
+        names = imports(ast.walk(ast.parse(path.read_text())))
+        module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        graph[module] = {one for name in names for one in (name, name.rpartition(".")[0])}
+    graph["mlflow_conformal.shipping.loaded"].remove("mlflow_conformal.shipping.code")  # A type.
+    assert list(TopologicalSorter(graph).static_order())
+
+
+def test_only_tasks_know_which_tasks_there_are():
+    names = {"ConformalRegressor", "ConformalClassifier", "regression", "classification"}
+    # These make a predictor of a fixed task, list the tasks' names, or read an old format.
+    makers = {"cli/demo.py", "cli/main.py", "online/stream.py", "storage/migrations.py"}
+    for path in PACKAGE.glob("*/*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        if path.parent.name != "tasks":
+            used = {getattr(node, "id", None) or getattr(node, "value", 0) for node in nodes}
+            assert path.relative_to(PACKAGE).as_posix() in makers or not used & names, path
+        asked = [n for n in nodes if isinstance(n, ast.Compare | ast.Match)]
+        assert not [n for n in asked if re.search(r"\btask [=!]= ", ast.unparse(n))], path
 
 
 def test_conda_installs_what_the_package_needs():

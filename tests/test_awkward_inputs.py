@@ -81,7 +81,7 @@ def test_a_category_is_one_however_it_is_spelt(dtype):
     answers = [predictor.predict_interval(pd.DataFrame({"h": 0.0, "g": g})) for g in spellings]
     assert np.isfinite(answers).all()
     assert all(np.array_equal(answers[0], other) for other in answers)
-    assert predictor.ledger.names == ["1", "2", "(missing)"]
+    assert predictor.calibration_.scores.names == ["1", "2", "(missing)"]
 
 
 def test_a_new_level_of_a_categorical_is_not_taken_for_a_gap():
@@ -129,7 +129,7 @@ def test_labels_keep_their_type_and_unknown_ones_are_named(labels):
     assert {type(label) for label in classifier.predict(X).tolist()} == {type(labels[0])}
     with refused("does not know in 1 row: 'cat'"):
         classifier.calibrate(X[:3], [*labels, "cat"])
-    assert len(classifier.ledger) == 200
+    assert len(classifier.calibration_.scores) == 200
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, None])
@@ -321,7 +321,7 @@ class TestReusedRows:
             predictor = mc.ConformalRegressor(mc.Column(0)).calibrate(
                 X[1000:], ids[1000:] % 2, (X[:1000], ids[:1000] % 2)
             )
-            assert len(predictor.ledger) == 500
+            assert len(predictor.calibration_.scores) == 500
 
     def test_copies_do_not_hide_them_and_streams_refuse_them_too(self):
         X, y = gaussian(2000, 0)

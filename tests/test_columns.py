@@ -14,10 +14,11 @@ from sklearn.preprocessing import FunctionTransformer
 from synthetic import gaussian
 
 import mlflow_conformal as mc
-from mlflow_conformal.core.columns import ColumnType
-from mlflow_conformal.core.fingerprints import fingerprints
-from mlflow_conformal.core.table import Schema
-from mlflow_conformal.flavor.serving import ServedPredictor
+from mlflow_conformal.core.parts import restore
+from mlflow_conformal.flavor.serving import ServedPredictor, ServingOptions
+from mlflow_conformal.inputs.columns import ColumnType
+from mlflow_conformal.inputs.fingerprints import fingerprints
+from mlflow_conformal.inputs.table import Schema
 
 
 def refused(message):
@@ -25,7 +26,7 @@ def refused(message):
 
 
 def served(predictor):
-    return ServedPredictor(predictor, {"confidence": 0.9, "threshold_column": None})
+    return ServedPredictor(predictor, ServingOptions(0.9))
 
 
 def customers(n, seed):
@@ -149,7 +150,7 @@ def test_a_number_in_a_text_column_is_spelt_by_its_format_or_refused(texts, sent
 
 def test_the_values_that_format_1_kept_are_used_and_disclosed():
     state = {"name": "c", "kind": "text", "dtype": "object", "fragile": ["NA", "007", "WD "]}
-    schema = Schema([ColumnType.restore(state)])
+    schema = Schema([restore(ColumnType, state)])
     assert schema.read({"c": [7, 12]}).column("c").tolist() == ["007", "12"]
     assert schema.disclosures() == ["2 values of column 'c'"]
 

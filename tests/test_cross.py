@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 from sklearn.ensemble import (
     ExtraTreesRegressor,
     GradientBoostingRegressor,
@@ -106,7 +107,7 @@ def test_answers_do_not_depend_on_how_rows_are_cut_to_bound_memory(monkeypatch):
 
     whole = answers()
     monkeypatch.setattr("mlflow_conformal.predictors.members.PIECE_CELLS", 100)
-    assert len(predictor.members.runs(50)) == 4
+    assert len(predictor.calibration_.pieces(50)) == 4
     assert answers() == pytest.approx(whole)
 
 
@@ -149,9 +150,9 @@ def test_groups_stay_in_one_fold_and_text_categories_stay_out_of_the_model():
     predictor = mc.ConformalRegressor(LinearRegression(), mondrian=mc.Groups("region"), cv=5).fit(
         X, y, groups
     )
-    assert pd.Series(predictor.ledger.rows["judges"]).groupby(groups).nunique().max() == 1
+    assert pd.Series(predictor.calibration_.scores.held_out_by).groupby(groups).nunique().max() == 1
     assert predictor.guarantee == "approximate"
-    by_name = predictor.fresh().fit(X.assign(shop=groups.astype(str)), y, "shop")
+    by_name = clone(predictor).fit(X.assign(shop=groups.astype(str)), y, "shop")
     assert by_name.calibration_id == predictor.calibration_id
     with pytest.raises(mc.ConformalError, match="both sides"), pytest.warns(UserWarning):
         predictor.set_params(cv=KFold(shuffle=True)).fit(X, y, groups)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from synthetic import identity, probabilities
 
 import mlflow_conformal as mc
-from mlflow_conformal.scores.classification import as_class_score
+from mlflow_conformal.tasks.classification.scores import as_class_score
 
 pytestmark = pytest.mark.filterwarnings("ignore::mlflow_conformal.UnboundedWarning")
 

@@ -9,8 +9,8 @@ from sklearn.linear_model import LinearRegression
 from synthetic import curved, gaussian, plain
 
 import mlflow_conformal as mc
-from mlflow_conformal.core.fingerprints import fingerprints
-from mlflow_conformal.core.used_rows import Sketch, UsedRows
+from mlflow_conformal.inputs.fingerprints import fingerprints
+from mlflow_conformal.inputs.used_rows import Sketch, UsedRows
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_no_rows_hash_is_saved_and_yet_reuse_is_refused(saved, tmp_path):
     content, prints = saved(predictor), fingerprints(predictor.schema.read(X), y)
     assert not any(one.tobytes() in content for one in prints[:200])
     loaded = mc.load_model(tmp_path / "m")
-    [sketch] = loaded.ledger.calibrated.sketches
+    [sketch] = loaded.calibration_.rows.sketches
     others = fingerprints(predictor.schema.read(fresh[0]), fresh[1])
     assert sketch.passes(others, 2000)[0] == pytest.approx(500, abs=80)
     mixed = pd.concat([X[:300], fresh[0][:1200]]), np.append(y[:300], fresh[1][:1200])

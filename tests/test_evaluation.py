@@ -42,12 +42,14 @@ class TestReport:
             "crps": distribution.crps(y).mean(),
             "mse": np.mean((y - X["h"]) ** 2),
             "mse_calibrated": np.mean((y - distribution.mean()) ** 2),
-            "ks_statistic": stats.kstest(report.outcomes.columns["uniform"], "uniform").statistic,
+            "ks_statistic": stats.kstest(
+                report.evaluation.outcomes.p_values.uniform, "uniform"
+            ).statistic,
         }
         assert {key: report.metrics[key] for key in expected} == pytest.approx(expected)
         assert report.groups["coverage_97.5"].tolist() == pytest.approx([hits.mean(), *by_group])
         east = report.groups.set_index("group").loc["east"]
-        q = predictor.ledger.sizes[0]
+        q = predictor.calibration_.scores.sizes[0]
         k = -(-9 * (q + 1) // 10)
         law = stats.betabinom(east["rows"], k, q + 1 - k)
         assert east["coverage_pvalue_90"] == pytest.approx(
@@ -220,11 +222,11 @@ class TestMonitorStatistics:
         """The alarm after each batch of a plan of (rows, true coverage)."""
         predictor, batches = plain(calibration, seed), []
         for number, (rows, coverage) in enumerate(plan, 1):
-            outcomes = mc.evaluate(
+            evaluation = mc.evaluate(
                 predictor, *gaussian(rows, seed + 1000 * number, noise_for(coverage))
-            ).outcomes
-            batches.append(drift.advance(outcomes, batches))
-        return drift.timeline(batches, outcomes.levels[0])["alarm"].tolist()
+            ).evaluation
+            batches.append(drift.advance(evaluation, batches))
+        return drift.timeline(batches, 0.1)["alarm"].tolist()
 
     def test_false_alarms_are_rare_even_with_a_small_calibration_set(self):
         assert (

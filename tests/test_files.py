@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlflow_conformal as mc
-from mlflow_conformal.core.table import Schema
 from mlflow_conformal.files.reading import Reader
+from mlflow_conformal.inputs.table import Schema
 
 CLEAN = pd.DataFrame(
     {

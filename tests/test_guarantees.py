@@ -215,7 +215,7 @@ class TestAutoCalibrate:
         standard = mc.evaluate(mc.ConformalRegressor(model).calibrate(X, y), *test).metrics
         found = mc.evaluate(chosen, *test).metrics
         assert np.array_equal(chosen.predict(X), model.predict(X))
-        assert (len(chosen.ledger), chosen.guarantee, chosen.bounds) == (
+        assert (len(chosen.calibration_.scores), chosen.guarantee, chosen.bounds) == (
             600,
             "finite-sample",
             (-50, None),
@@ -235,11 +235,11 @@ class TestAutoCalibrate:
             P, y = probabilities(900, seed, classes=3)
             chosen = mc.auto_calibrate(identity, P[:400], y[:400], per_class=True)
             rates.append(chosen.predict_set(P[400:])[y[400:] == 0, 0].mean())
-        assert len(chosen.ledger) == 200
+        assert len(chosen.calibration_.scores) == 200
         assert_near(rates, 0.9, 0.93)
 
     def test_works_on_a_column_of_predictions_and_on_few_rows(self):
         X, y = forecasts(600, 0)
         chosen = mc.auto_calibrate(mc.Column("h"), X, y)
         assert covered(chosen, *forecasts(3000, 1)).mean() > 0.86
-        assert len(mc.auto_calibrate(mc.Column("h"), X[:30], y[:30]).ledger) == 30
+        assert len(mc.auto_calibrate(mc.Column("h"), X[:30], y[:30]).calibration_.scores) == 30

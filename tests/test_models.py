@@ -20,7 +20,7 @@ from sklearn.svm import LinearSVC
 from synthetic import curved, probabilities
 
 import mlflow_conformal as mc
-from mlflow_conformal.core.table import Schema
+from mlflow_conformal.inputs.table import Schema
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.forest import fast_forest
 from mlflow_conformal.models.training import Training
@@ -60,7 +60,7 @@ def test_the_walker_gives_the_forests_own_answers(name, seed, rows, gaps, scale)
 def test_spread_and_quantiles_are_the_trees_whatever_the_batch():
     X, y = curved(3000, 0)
     forest = ensemble.RandomForestRegressor(50, random_state=0).fit(X[:300], y[:300])
-    member = mc.ConformalRegressor(forest).calibrate(X[300:], y[300:]).members.first
+    member = mc.ConformalRegressor(forest).calibrate(X[300:], y[300:]).calibration_.members.first
     trees, table = np.array([tree.predict(X) for tree in forest.estimators_]), Schema.of(X).read(X)
     batch = member.batch(table)
     assert batch.read(spread) == pytest.approx(trees.std(axis=0))
@@ -79,7 +79,7 @@ def test_leaf_quantiles_are_those_of_a_quantile_regression_forest():
         X[200:], y[200:], (X[:200], y[:200])
     )
     location, order = (
-        predictor.view(predictor.schema.read(X[200:240])).location,
+        predictor.answer(predictor.schema.read(X[200:240]), mc.Request(0.9)).location,
         np.argsort(y[:200]),
     )
     for leaves, low, high in zip(
@@ -144,7 +144,12 @@ def test_neighbours_are_exact_with_ties_to_the_earlier_row(seed, k, width, discr
 def test_neighbour_difficulty_caps_its_sample():
     predictor = mc.ConformalRegressor(mc.Column(0), difficulty=mc.KNNDifficulty(max_rows=50))
     assert (
-        len(predictor.calibrate(*curved(100, 0), curved(500, 1)).signals["difficulty"].rows_) == 50
+        len(
+            predictor.calibrate(*curved(100, 0), curved(500, 1))
+            .calibration_.members.first.signals["difficulty"]
+            .rows_
+        )
+        == 50
     )
 
 
@@ -153,7 +158,9 @@ class TestResidualsAreHeldOut:
 
     def errors(self, model, order=slice(None)):
         X, y = self.X[order], self.y[order]
-        adapter = mc.ConformalRegressor(model).calibrate(*curved(20, 1)).members.first.model
+        adapter = (
+            mc.ConformalRegressor(model).calibrate(*curved(20, 1)).calibration_.members.first.model
+        )
         return Training.seen_by(adapter, Schema.of(X).read(X), y, 0).errors()
 
     def test_out_of_bag(self):
@@ -162,14 +169,14 @@ class TestResidualsAreHeldOut:
         )
         assert self.errors(forest) == pytest.approx(abs(self.y - forest.oob_prediction_))
 
-    @pytest.mark.parametrize("form", ["shuffled", "no bags", "function"])
+    @pytest.mark.parametrize("form", ["shuffled", "no bags"])
     def test_a_model_that_memorises_shows_honest_errors(self, form):
         kind = (
             ensemble.RandomForestRegressor if form == "shuffled" else ensemble.ExtraTreesRegressor
         )
         model = kind(40, random_state=0).fit(self.X, self.y)
         X, y = curved(2000, 2)
-        errors = self.errors(model.predict if form == "function" else model, slice(None, None, -1))
+        errors = self.errors(model, slice(None, None, -1))
         assert errors.mean() == pytest.approx(abs(y - model.predict(X)).mean(), rel=0.25)
 
 
@@ -269,7 +276,7 @@ class TestMlflowModels:
         mc.save_model(classifier, tmp_path / "saved")
         mc.save_model(mc.load_model(tmp_path / "saved"), tmp_path / "again")
         loaded = mc.load_model(tmp_path / "again")
-        assert isinstance(loaded.members.first.model, EstimatorModel)
+        assert isinstance(loaded.calibration_.members.first.model, EstimatorModel)
         assert loaded.predict_proba(X) == pytest.approx(models[0].predict_proba(X))
         assert not list((tmp_path / "again").rglob("objects.pkl"))
         assert "requests==" in (tmp_path / "again" / "requirements.txt").read_text()

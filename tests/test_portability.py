@@ -23,6 +23,7 @@ from mlflow_conformal.cli.baseline import baseline
 from mlflow_conformal.cli.server import running
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.flavor.connection import require_server
+from mlflow_conformal.tasks.regression.task import REGRESSION
 
 ROOT = Path(__file__).parents[1]
 ROW = pd.DataFrame({"h": [0.5]})
@@ -59,7 +60,7 @@ def test_no_path_and_no_module_of_ours_is_saved(tmp_path, monkeypatch):
     subclass.shift = 5
     table, prices = houses(200, 0)
     table = table.drop(columns="floors")
-    forest = baseline(table, pd.Series(prices), "regression", 0).fit(table, prices)
+    forest = baseline(table, pd.Series(prices), REGRESSION, 0).fit(table, prices)
     predictors = {
         "local": (other, X),
         "subclass": (subclass, X),
@@ -78,7 +79,7 @@ def test_no_path_and_no_module_of_ours_is_saved(tmp_path, monkeypatch):
         loaded = mc.load_model(tmp_path / name)
         assert np.allclose(loaded.predict(rows), predictor.predict(rows)), name
         assert np.allclose(loaded.predict_interval(rows), predictor.predict_interval(rows)), name
-    assert len(mc.load_model(tmp_path / "local").calibrate(X, y).ledger) == 200
+    assert len(mc.load_model(tmp_path / "local").calibrate(X, y).calibration_.scores) == 200
     script = f"""import mlflow_conformal as mc
 print(*mc.load_model("subclass").predict({X[:1].tolist()}))"""
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)

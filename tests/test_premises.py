@@ -307,7 +307,7 @@ class TestSmallCategories:
         P, labels = probabilities(600, 0, classes=2)
         table = pd.DataFrame(P).add_prefix("x").assign(y=np.array(["a", "b"])[labels])
         table.loc[::50, "y"] = "rare"
-        with pytest.warns(mc.UnboundedWarning, match=r"at least 9 .* 'rare' has \d. Such a class"):
+        with pytest.warns(mc.UnboundedWarning, match=r"at least 9 .* 'rare' has \d. With fewer"):
             calibrate(cli, table, "--mondrian", "class")
 
     def test_so_is_a_window_that_is_too_short(self):

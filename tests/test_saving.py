@@ -91,8 +91,7 @@ def test_replies_keep_the_labels_type(labels, served):
         == 9
     )
     assert model.predict(X[:0]).shape == (0, 7)
-    with pytest.raises(mc.ConformalError, match="quantiles are for regressors"):
-        model.predict(X, {"quantiles": [0.5]})
+    assert "quantiles" not in {param.name for param in model.metadata.get_params_schema().params}
 
 
 def test_per_row_thresholds_come_first(served):
@@ -175,7 +174,7 @@ def test_saving_is_all_or_nothing(tmp_path):
     mc.save_model(plain(), tmp_path / "model")
     with pytest.raises(mc.ConformalError, match="not empty"):
         mc.save_model(plain(50), tmp_path / "model")
-    assert len(mc.load_model(tmp_path / "model").ledger) == 2000
+    assert len(mc.load_model(tmp_path / "model").calibration_.scores) == 2000
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "arrays.npz", "objects.pkl"])

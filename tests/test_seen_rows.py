@@ -27,7 +27,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-from mlflow_conformal.premises.seen import Evidence, training_evidence
+from mlflow_conformal.premises.evidence import Evidence
+from mlflow_conformal.premises.seen import training_evidence
 
 N = 1200
 LIGHTGBM = {"verbose": -1, "n_jobs": 1}

@@ -199,7 +199,10 @@ def test_a_pickle_holds_the_underlying_mlflow_model(tmp_path):
     with project(tmp_path / "project", 2) as (pricing, paths):
         uri = MODELS["nested script"](pricing, tmp_path / "inner", paths)
     first, second = (mc.ConformalRegressor(uri).calibrate(*rows(0)) for _ in range(2))
-    assert len({pickle.dumps(one.members.first.model.folder) for one in (first, second)}) == 1
+    assert (
+        len({pickle.dumps(one.calibration_.members.first.model.folder) for one in (first, second)})
+        == 1
+    )
     joblib.dump(first, tmp_path / "predictor.joblib")
     del first, second
     gc.collect()

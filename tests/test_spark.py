@@ -117,7 +117,7 @@ def test_calibrate_and_evaluate(spark, make, rows, options):
 
 def test_learning_rows_are_set_apart_and_errors_come_back_as_ours(spark):
     frame = spark.createDataFrame(regression(900, 1))
-    assert 550 < len(regressor(difficulty="knn").calibrate(frame, "y").ledger) < 650
+    assert 550 < len(regressor(difficulty="knn").calibrate(frame, "y").calibration_.scores) < 650
     with pytest.raises(mc.ConformalError, match="outside bounds"):
         regressor(bounds=(50, None)).calibrate(frame, "y")
 

@@ -1,19 +1,17 @@
 """The model that ``calibrate`` trains when it is given none."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from pandas.api import types
 from sklearn.compose import ColumnTransformer
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OrdinalEncoder
 
+from mlflow_conformal.core.types import Estimator
 from mlflow_conformal.premises.columns import is_row_number
+from mlflow_conformal.tasks.inference import BuiltIn
 
-# Leaves grow with the table and the classes, so that the saved forest stays small.
-_CELLS_A_TREE = 200_000
+# Leaves grow with the table, so that the saved forest stays small.
 _LEAVES_A_TREE = 20_000
 
 
@@ -33,16 +31,12 @@ def usable_columns(X: pd.DataFrame) -> list[str]:
 
 
 def baseline(
-    X: pd.DataFrame, y: pd.Series, task: str, seed: int, trees: int = 100, least_leaf: int = 1
-) -> Any:
+    X: pd.DataFrame, y: pd.Series, task: BuiltIn, seed: int, trees: int = 100, least_leaf: int = 1
+) -> Estimator:
     """An unfitted random forest, behind an encoder if the table has text or dates."""
-    classes = y.nunique() if task == "classification" else 1
-    leaf = max(least_leaf, len(X) // _LEAVES_A_TREE, len(X) * classes // _CELLS_A_TREE)
+    leaf = max(least_leaf, len(X) // _LEAVES_A_TREE)
     options = {"n_estimators": trees, "min_samples_leaf": leaf, "n_jobs": -1, "random_state": seed}
-    if task == "classification":
-        forest = RandomForestClassifier(**options)
-    else:
-        forest = RandomForestRegressor(max_features=1.0 if X.shape[1] <= 12 else 0.33, **options)
+    forest = task.forest(X, y, options)
     dates = [name for name in X if types.is_datetime64_any_dtype(X[name])]
     numbers = [name for name in X if types.is_numeric_dtype(X[name])]
     texts = [name for name in X if name not in {*dates, *numbers}]

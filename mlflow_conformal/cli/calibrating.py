@@ -11,14 +11,15 @@ import mlflow
 
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.main import DEFAULT_STORE, FAILED
-from mlflow_conformal.cli.methods import Method, read_variants, usual_variants
-from mlflow_conformal.cli.tables import pop_file_options, read_labelled
+from mlflow_conformal.cli.methods import Method, read_variants
+from mlflow_conformal.cli.tables import Flags, pop_file_options, read_labelled
 from mlflow_conformal.cli.workbench import Workbench
 from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.contracts import Request
 from mlflow_conformal.core.errors import ConformalError, UnboundedWarning
 from mlflow_conformal.evaluation.description import describe
 from mlflow_conformal.evaluation.display import as_text
-from mlflow_conformal.evaluation.outcomes import as_levels, observe
+from mlflow_conformal.evaluation.observation import as_levels, observe
 from mlflow_conformal.evaluation.premises import refuse_seen_rows
 from mlflow_conformal.evaluation.report import Report, evaluate
 from mlflow_conformal.flavor.connection import require_server
@@ -40,15 +41,13 @@ def _connect(experiment: str | None, register: str | None) -> None:
         mlflow.set_experiment(experiment)
 
 
-def _log(
-    report: Report, register: str | None, target: str, flags: dict[str, Any], **options: Any
-) -> dict[str, Any]:
+def _log(report: Report, register: str | None, target: str, flags: Flags, **options: Any) -> Flags:
     with in_run(f"calibrate {register or target}") as run_id:
         info = log_model(
             report.predictor,
             report=report,
             registered_model_name=register,
-            confidence=float(report.outcomes.levels[0]),
+            confidence=float(report.evaluation.level),
             metadata={"target": target},
             **options,
         )
@@ -95,13 +94,13 @@ def calibrate(
     X, y, groups = bench.test_rows()
     with console.step("Evaluating and logging"):
         report = evaluate(predictor, X, y, levels, groups, **bench.declared("test"))
-        refuse_seen_rows(report.outcomes)
+        refuse_seen_rows(report.evaluation)
         flags = {"data": bench.data.name, "target": bench.target, "seed": bench.seed}
         facts = _log(
             report, register, bench.target, flags, threshold_column=threshold_column, plots=plots
         )
     for level in as_levels(levels):
-        predictor.warn_of_small_categories(level)
+        predictor.calibration_.warn_of_small_categories(level)
     method_line = describe(predictor).summary
     tried = (
         [] if predictor.candidates is None else [f"Methods tried:{as_text(predictor.candidates)}"]
@@ -129,7 +128,7 @@ def compare(
     **options: Any,
 ) -> int:
     """Rank variants, and register the best if asked."""
-    as_level(confidence)
+    level = as_level(confidence)
     specs = read_variants(variant, variants)
     _connect(experiment, register)
     saved = {name: load(spec) for name, spec in specs.items() if isinstance(spec, str)}
@@ -149,16 +148,14 @@ def compare(
         bench = Workbench(
             console, file_options=pop_file_options(options), named=named, refits=refits, **options
         )
-        for name, spec in (specs or usual_variants(str(bench.task), bench.has_votes)).items():
-            if isinstance(spec, Method):
-                console.note(f"Variant {name}")
-                predictors[name] = bench.calibrate(spec, confidence)
+        methods = {name: spec for name, spec in specs.items() if isinstance(spec, Method)}
+        for name, method in (methods or bench.candidates(level)).items():
+            console.note(f"Variant {name}")
+            predictors[name] = bench.calibrate(method, confidence)
         (X, y, groups), declared = bench.test_rows(), bench.declared("test")
     for name, predictor in predictors.items():
-        [outcomes] = observe(
-            [predictor], Sample.of(X, y, **declared), [as_level(confidence)], thrifty=True
-        )
-        refuse_seen_rows(outcomes, f"{name}'s ")
+        sample, request = Sample.of(X, y, **declared), Request(level, diagnostics="none")
+        refuse_seen_rows(observe([predictor], sample, [level], None, request)[0], name)
     with console.step(f"Comparing {len(predictors)} predictors"):
         result = comparison.compare(predictors, X, y, confidence, groups, **declared)
     facts, steps = {}, []

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.evaluation.display import printable
+from mlflow_conformal.core.errors import printable
 
 
 def _strict(value: Any) -> Any:
@@ -33,7 +33,7 @@ class Console:
     out: TextIO
     as_json: bool = False
 
-    def show(self, *parts: object, **facts: Any) -> None:
+    def show(self, *parts: object, **facts: object) -> None:
         """Print the result: its ``parts`` for a person, or its ``facts`` as JSON."""
         text = json.dumps(_strict(facts)) if self.as_json else "\n\n".join(map(str, parts))
         print(text, file=self.out, flush=True)

@@ -4,7 +4,6 @@ import json
 import shlex
 import shutil
 import sysconfig
-from typing import Any
 
 import mlflow
 from sklearn.datasets import load_breast_cancer, load_diabetes
@@ -14,13 +13,13 @@ from sklearn.model_selection import train_test_split
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.main import DEFAULT_STORE
 from mlflow_conformal.cli.server import serving
+from mlflow_conformal.core.types import PerRow, TableLike
 from mlflow_conformal.evaluation.report import evaluate
 from mlflow_conformal.flavor.connection import require_server
 from mlflow_conformal.lifecycle.tracking import log_model
-from mlflow_conformal.predictors.base import ConformalPredictor
-from mlflow_conformal.predictors.classifier import ConformalClassifier
-from mlflow_conformal.predictors.regressor import ConformalRegressor
-from mlflow_conformal.signals.mondrian import ByClass
+from mlflow_conformal.tasks.classification.partitions import ByClass
+from mlflow_conformal.tasks.classification.predictor import ConformalClassifier
+from mlflow_conformal.tasks.regression.predictor import ConformalRegressor
 
 
 def demo(console: Console) -> None:
@@ -55,10 +54,10 @@ def demo(console: Console) -> None:
 def _show(
     console: Console,
     name: str,
-    predictor: ConformalPredictor[Any],
-    X: Any,
-    y: Any,
-    params: dict[str, Any],
+    predictor: ConformalRegressor | ConformalClassifier,
+    X: TableLike,
+    y: PerRow,
+    params: dict[str, list[float]],
 ) -> None:
     X_train, X_rest, y_train, y_rest = train_test_split(X, y, train_size=0.4, random_state=0)
     X_cal, X_test, y_cal, y_test = train_test_split(X_rest, y_rest, train_size=0.5, random_state=0)

@@ -1,12 +1,12 @@
 """What a model that the user brings says about how its table should be read."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import pandas as pd
 
 from mlflow_conformal.cli.tables import label_type
-from mlflow_conformal.core.columns import ColumnType
+from mlflow_conformal.core.types import Array, Estimator
+from mlflow_conformal.inputs.columns import ColumnType
 from mlflow_conformal.models.base import Model
 from mlflow_conformal.models.names import feature_names
 
@@ -14,7 +14,7 @@ _SIGNATURE_KINDS = {"string": "text", "datetime": "datetime", "boolean": "boolea
 _SIGNATURE_KINDS |= dict.fromkeys(["double", "float", "long", "integer"], "float")
 
 
-def _native(model: Model | None) -> Any:
+def _native(model: Model | None) -> Estimator:
     return model.folder.native() if model is not None and hasattr(model, "folder") else None
 
 
@@ -39,7 +39,7 @@ def column_types(model: Model | None, target: str) -> dict[str, ColumnType]:
     return types if classes is None else types | label_type(target, classes)
 
 
-def _levels(step: Any, columns: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+def _levels(step: Estimator, columns: Sequence[str]) -> Iterator[tuple[str, Array]]:
     """The values that each column had when an encoder inside ``step`` was fitted."""
     if len(getattr(step, "categories_", ())) == len(columns) > 0:
         yield from zip(columns, step.categories_, strict=True)

@@ -177,7 +177,7 @@ def demo() -> None:
 @click.option("--plots/--no-plots", default=True, help="Whether to log figures.")
 @_file_options
 @_json
-def calibrate(**options: Any) -> None:
+def calibrate(**options: object) -> None:
     """Calibrate a model on the table DATA, evaluate it, and log it."""
     _run("calibrating.calibrate", **options)
 
@@ -194,7 +194,7 @@ def calibrate(**options: Any) -> None:
 @click.option("--variants", type=_FILE, help="A YAML or JSON file that maps names to variants.")
 @_file_options
 @_json
-def compare(**options: Any) -> None:
+def compare(**options: object) -> None:
     """Rank several methods, or logged models, on the table DATA."""
     _run("calibrating.compare", **options)
 
@@ -222,7 +222,7 @@ def compare(**options: Any) -> None:
     help="A .csv, .tsv, .parquet or .jsonl file.  [default: print CSV]",
 )
 @_file_options
-def predict(**options: Any) -> None:
+def predict(**options: object) -> None:
     """Answer each row of DATA with the model at URI."""
     _run("predicting.predict", **options)
 
@@ -249,7 +249,7 @@ def predict(**options: Any) -> None:
 @click.option("--dry-run", is_flag=True, help="Decide, but change nothing.")
 @_file_options
 @_json
-def promote(**options: Any) -> None:
+def promote(**options: object) -> None:
     """Move an alias to the version URI, if it passes the gate on DATA."""
     _run("operating.promote", **options)
 
@@ -261,7 +261,7 @@ def promote(**options: Any) -> None:
 @click.option("--batch-id", help="A name for this batch.  [default: a hash of its rows]")
 @_file_options
 @_json
-def check(**options: Any) -> None:
+def check(**options: object) -> None:
     """Monitor the version URI with the labelled rows in DATA."""
     _run("operating.check", **options)
 
@@ -285,7 +285,7 @@ def check(**options: Any) -> None:
 @click.option("--register", metavar="NAME", help="[default: the parent's name]")
 @_file_options
 @_json
-def recalibrate(**options: Any) -> None:
+def recalibrate(**options: object) -> None:
     """Make a new version of URI from the labelled rows in DATA."""
     _run("operating.recalibrate", **options)
 
@@ -295,7 +295,7 @@ def recalibrate(**options: Any) -> None:
 @_alias
 @click.option("--force", is_flag=True, help="Go back even to a version whose last check alarmed.")
 @_json
-def rollback(**options: Any) -> None:
+def rollback(**options: object) -> None:
     """Give an alias of the model NAME back to its previous holder."""
     _run("operating.rollback", **options)
 
@@ -304,6 +304,6 @@ def rollback(**options: Any) -> None:
 @click.argument("uri")
 @_confidence
 @_json
-def inspect(**options: Any) -> None:
+def inspect(**options: object) -> None:
     """Describe the model at URI, and what its categories support."""
     _run("operating.inspect", **options)

@@ -7,29 +7,33 @@ from typing import Any, Self
 import yaml
 from sklearn.model_selection import LeaveOneOut
 
-from mlflow_conformal.core.errors import ConformalError, blaming, suggestion
+from mlflow_conformal.cli.tables import Flags
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error, suggestion
 from mlflow_conformal.files.reading import Reader
-from mlflow_conformal.predictors.resampling import Bootstrap
-from mlflow_conformal.signals.base import Column
+from mlflow_conformal.predictors.bootstrap import Bootstrap
+from mlflow_conformal.predictors.resampling import Folds
+from mlflow_conformal.signals.base import Column, SignalLike
 from mlflow_conformal.signals.difficulty import KNNDifficulty
-from mlflow_conformal.signals.mondrian import Bins, ByClass, Groups
+from mlflow_conformal.signals.mondrian import Bins, Groups
 from mlflow_conformal.signals.quantiles import CQR
+from mlflow_conformal.tasks.classification.partitions import ByClass
+from mlflow_conformal.tasks.inference import BuiltIn
+from mlflow_conformal.tasks.task import Options
 
 _COLUMN = "column:"
 
 
-def column_or(spec: str) -> Any:
+def column_or(spec: str) -> Column | str:
     """A `Column` for ``column:NAME``; anything else as it is."""
     return Column(spec.removeprefix(_COLUMN)) if spec.startswith(_COLUMN) else spec
 
 
-def model_of(spec: str, path: Path, file_options: dict[str, Any]) -> Any:
+def model_of(spec: str, path: Path, file_options: Flags) -> Column | str:
     """Like ``column_or``, but commas separate a classifier's columns, unless one is so named."""
-    model = column_or(spec)
-    if not isinstance(model, Column) or "," not in model.name:
-        return model
-    header = next(Reader(**file_options).chunks(path)).columns
-    return model if model.name in header else Column(model.name.split(","))
+    name = spec.removeprefix(_COLUMN)
+    if name == spec or "," not in name or name in next(Reader(**file_options).chunks(path)).columns:
+        return column_or(spec)
+    return Column([*name.split(",")])
 
 
 def _number(text: object, flag: str, example: str) -> int:
@@ -52,7 +56,7 @@ class Method:
     auto: bool = False
 
     @classmethod
-    def parse(cls, spec: Any) -> Self:
+    def parse(cls, spec: object) -> Self:
         """From ``difficulty=knn,mondrian=class``, ``standard``, ``auto``, or a mapping."""
         if isinstance(spec, str):
             pairs = [
@@ -83,15 +87,15 @@ class Method:
         named = [spec.removeprefix(_COLUMN) for spec in specs if spec and spec.startswith(_COLUMN)]
         return named + ([self.weights.removeprefix(_COLUMN)] if self.weights else [])
 
-    def arguments(self, task: str, has_votes: bool) -> dict[str, Any]:
+    def arguments(self, task: BuiltIn, has_votes: bool) -> Options:
         """The predictor's constructor arguments, for the flags that were given."""
         if self.quantile_models and self.nonconformity not in (None, "cqr"):
             raise ConformalError(
                 f"--quantile-models means CQR, so it excludes {self.nonconformity!r}."
             )
-        difficulty: Any = self._difficulty()
-        of: Any = "difficulty"
-        if task == "classification" and difficulty is not None:
+        difficulty = self._difficulty()
+        of: SignalLike = "difficulty"
+        if not task.takes("difficulty") and difficulty is not None:
             if not (self.mondrian or "").startswith("difficulty"):
                 raise ConformalError(
                     "A classifier uses --difficulty only with --mondrian difficulty:N."
@@ -110,13 +114,13 @@ class Method:
         }
         return {name: value for name, value in found.items() if value is not None}
 
-    def _difficulty(self) -> Any:
+    def _difficulty(self) -> SignalLike:
         name, _, kind = (self.difficulty or "").partition(":")
         if name == "knn" and kind:
             return KNNDifficulty(kind=kind)  # type: ignore[arg-type]
         return column_or(self.difficulty) if self.difficulty else None
 
-    def _mondrian(self, difficulty: Any) -> Any:
+    def _mondrian(self, difficulty: SignalLike) -> Groups | Bins | ByClass | None:
         name, _, detail = (self.mondrian or "").partition(":")
         if name == "column" and detail:
             return Groups(
@@ -135,22 +139,23 @@ class Method:
             )
         return ByClass() if self.mondrian else None
 
-    def _cv(self) -> Any:
+    def _cv(self) -> Folds:
         name, _, detail = (self.cv or "").partition(":")
         if name == "bootstrap":
             return Bootstrap(_number(detail or 30, "--cv", "bootstrap:30"))
         if name == "enbpi":
             return Bootstrap(block_size=_number(detail or 1, "--cv", "enbpi:24"), plus=False)
-        if self.cv in (None, "oob", "loo"):
-            return LeaveOneOut() if self.cv == "loo" else self.cv
+        named: dict[str | None, Folds] = {None: None, "oob": "oob", "loo": LeaveOneOut()}
+        if self.cv in named:
+            return named[self.cv]
         return _number(self.cv, "--cv", "5; or loo, oob, bootstrap:N or enbpi:BLOCK")
 
 
 def read_variants(flags: tuple[str, ...], file: Path | None) -> dict[str, Method | str]:
     """Methods and model URIs by name."""
-    specs: Any = {}
+    specs = {}
     if file is not None:
-        with blaming(f"Reading {file}"):
+        with as_conformal_error(f"Reading {file}"):
             specs = yaml.safe_load(file.read_bytes())
         if not isinstance(specs, dict):
             raise ConformalError(
@@ -163,13 +168,3 @@ def read_variants(flags: tuple[str, ...], file: Path | None) -> dict[str, Method
         else Method.parse(spec)
         for name, spec in specs.items()
     }
-
-
-def usual_variants(task: str, has_votes: bool) -> dict[str, Method | str]:
-    """What ``compare`` tries when it is given no variants."""
-    if task == "classification":
-        specs = ["standard", "nonconformity=margin", "nonconformity=aps", "mondrian=class"]
-    else:
-        specs = ["standard", "difficulty=knn", "difficulty=model", "mondrian=prediction:5"]
-        specs += ["difficulty=variance", "mondrian=difficulty:5", "nonconformity=cqr"] * has_votes
-    return read_variants(tuple(specs), None)

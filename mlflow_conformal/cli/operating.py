@@ -10,8 +10,9 @@ import pandas as pd
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.main import FAILED, INCONCLUSIVE
 from mlflow_conformal.cli.tables import read_labelled
+from mlflow_conformal.core.errors import printable
 from mlflow_conformal.evaluation.description import describe
-from mlflow_conformal.evaluation.display import as_text, printable
+from mlflow_conformal.evaluation.display import as_text
 from mlflow_conformal.flavor.loading import NotConformalError, load
 from mlflow_conformal.lifecycle import monitor, recalibration, registry
 from mlflow_conformal.lifecycle.moves import moves_of
@@ -79,10 +80,8 @@ def inspect(console: Console, uri: str, confidence: float | None) -> None:
     version = find_version(uri)
     uri = uri if version is None else uri_of(version)
     served = load(uri).served
-    description = describe(
-        served.predictor, served.confidence if confidence is None else confidence
-    )
-    standing, parts = {"confidence": str(served.confidence)}, []
+    description = describe(served.predictor, confidence)
+    standing, parts = {"confidence": str(served.options.confidence)}, []
     if version is not None:
         model = registered_model(version.name)
         standing |= {"aliases": ", ".join(version.aliases) or "none"}
@@ -113,7 +112,7 @@ def inspect(console: Console, uri: str, confidence: float | None) -> None:
         description,
         *parts,
         model_uri=uri,
-        **description.settings | standing | {"confidence": served.confidence},
+        **description.settings | standing | {"confidence": served.options.confidence},
         stores=description.discloses,
         assumptions=description.assumptions,
         categories=description.categories,

@@ -1,4 +1,4 @@
-"""The ``predict`` command. It holds only a run of rows at a time."""
+"""The ``predict`` command. It holds only some of the rows at a time."""
 
 import time
 from collections import Counter
@@ -7,33 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.tables import as_spelt, features, kinds, pop_file_options, reader_for
-from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.threads import pieces
-from mlflow_conformal.evaluation.description import describe
 from mlflow_conformal.files import writing
 from mlflow_conformal.files.reading import COPY
 from mlflow_conformal.flavor.loading import load
-from mlflow_conformal.flavor.replies import Question
-from mlflow_conformal.flavor.serving import ServedPredictor
+from mlflow_conformal.flavor.replies import cells_a_row
 
 _PROGRESS_SECONDS = 5
-
-
-def _headings(served: ServedPredictor, question: Question) -> dict[str, Sequence[str]]:
-    labels = getattr(served.predictor, "labels", ())
-    thresholds = [served.threshold_column] if served.threshold_column else []
-    thresholds += [spell(threshold) for threshold in question.thresholds]
-    return {
-        "quantiles": [f"quantile_{level}" for level in question.quantiles],
-        "p_below": [f"p_below_{threshold}" for threshold in thresholds],
-        "p_above": [f"p_above_{threshold}" for threshold in thresholds],
-        "prediction_set": [f"in_set_{label}" for label in labels],
-        "p_values": [f"p_value_{label}" for label in labels],
-    }
 
 
 def predict(
@@ -50,14 +36,16 @@ def predict(
     if output is not None and output.exists() and output.samefile(data):
         raise ConformalError("--output would overwrite the input. Name another file.")
     served, file_options = load(uri).served, pop_file_options(options)
-    question = served.question(options | {"quantiles": quantile, "thresholds": threshold})
-    predictor, headings = served.predictor, _headings(served, question)
+    request = served.request(options | {"quantiles": quantile, "thresholds": threshold})
+    predictor, fields = served.predictor, served.fields
     keep = as_spelt(keep, predictor)
-    extra = kinds(keep, "verbatim") | kinds(filter(None, [served.threshold_column]), "float")
+    extra = kinds(keep, "verbatim") | kinds(
+        filter(None, [served.options.threshold_column]), "float"
+    )
     reader = replace(reader_for([predictor], extra, **file_options), copied=keep)
     statuses: Counter[str] = Counter()
 
-    def tables() -> Iterator[Any]:
+    def tables() -> Iterator[pd.DataFrame]:
         reported = time.monotonic()
         for chunk in reader.chunks(data):
             copies = {COPY + name: name for name in keep}
@@ -65,10 +53,12 @@ def predict(
                 chunk[list(copies)].rename(columns=copies),
                 features(predictor, chunk.drop(columns=list(copies)), keep),
             )
-            for run in pieces(len(chunk), PIECE_CELLS // question.cells_a_row(predictor)):
-                reply = served.reply(X.iloc[run], question)
-                statuses.update(reply["status"].tolist())
-                yield writing.flatten(reply, headings, kept.iloc[run])
+            for piece in pieces(len(chunk), PIECE_CELLS // cells_a_row(fields, request)):
+                reply = served.reply(predictor.schema.read(X.iloc[piece]), request)
+                statuses.update(
+                    reply["status"].tolist() if "status" in reply else {"ok": len(X.iloc[piece])}
+                )
+                yield writing.flatten(fields, request, reply, kept.iloc[piece])
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 console.note(f"{count(statuses.total())} so far …")
                 reported = time.monotonic()
@@ -79,7 +69,7 @@ def predict(
         writing.write(output, tables())
         console.note(f"Wrote {count(statuses.total())} to {output.resolve()}.")
     if unbounded := statuses["unbounded"] + statuses["unseen_category"]:
-        needed = describe(predictor, float(question.confidence)).rows_needed
+        needed = predictor.calibration_.rows_needed(request.confidence)
         console.note(
             f"Warning: the answer is unbounded for {count(unbounded)}; see the status column. "
             f"This level needs {needed} calibration rows in each category."

@@ -9,7 +9,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import mlflow
@@ -79,8 +79,30 @@ def _is_healthy(url: str) -> bool:
         return False
 
 
-def serving(model_uri: str, *options: str, seconds: float = 120) -> Any:
-    """``mlflow models serve``, in this environment unless ``options`` name another manager."""
+def serving(model_uri: str, *options: str, seconds: float = 120) -> AbstractContextManager[Server]:
+    """Run ``mlflow models serve`` on a free port of this machine, in this environment.
+
+    Parameters
+    ----------
+    model_uri : str
+        The model.
+    *options : str
+        Further flags, which may name another ``--env-manager``.
+    seconds : float, default=120
+        How long to wait for the server to start.
+
+    Returns
+    -------
+    context manager
+        It gives an object with the ``url`` and ``ask(request)``, and stops the server after.
+
+    Examples
+    --------
+    >>> mc.save_model(predictor, "served")
+    >>> with mc.serving("served") as server:
+    ...     server.ask({"dataframe_records": [{"h": 15.0}]})[0]["prediction"]
+    15.0
+    """
     return running(
         "models", "serve", "-m", model_uri, "--env-manager", "local", *options, seconds=seconds
     )

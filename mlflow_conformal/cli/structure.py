@@ -1,21 +1,23 @@
 """Find out whether a table's rows follow time or belong to entities, before it is split."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from mlflow_conformal.cli.baseline import baseline, usable_columns
-from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import generator
-from mlflow_conformal.core.errors import ConformalError, blaming, listing
-from mlflow_conformal.core.fingerprints import fingerprints
-from mlflow_conformal.core.table import Schema
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error, listing
+from mlflow_conformal.core.types import Array, Codes, ColumnName, Estimator
+from mlflow_conformal.inputs.fingerprints import fingerprints
+from mlflow_conformal.inputs.table import Schema
+from mlflow_conformal.models.base import Model
 from mlflow_conformal.premises.columns import entity_columns, is_sorted, time_columns
 from mlflow_conformal.premises.dependence import Errors, copies, sorted_by_label, stretches
+from mlflow_conformal.tasks.inference import BuiltIn
 
 # As a value of --time: the rows are in order of time, and no column says so.
 ROW_ORDER = "(row order)"
@@ -37,65 +39,68 @@ class Structure(NamedTuple):
 
 
 @dataclass
-class _Pilot:
+class Pilot:
     """Errors on rows whose entity, or stretch of time, the model that predicts them has not seen.
 
     A random split would hide them: the model learns each entity and moment from its neighbours.
     """
 
     X: pd.DataFrame
-    y: Array
-    classes: bool
-    given: list[Array] | None
+    y: pd.Series
+    targets: Array
+    task: BuiltIn
+    errors_of: Callable[[Estimator, pd.DataFrame, pd.Series], list[Array]]
+    model: Model | None
 
-    def errors(self, units: Array, without: list[Any], strata: Any = 0) -> Errors:
+    def take(self, rows: Array) -> Self:
+        """Some of the rows."""
+        return replace(self, X=self.X.iloc[rows], y=self.y.iloc[rows], targets=self.targets[rows])
+
+    @cached_property
+    def given(self) -> list[Array] | None:
+        """The errors of the user's own model, if there is one."""
+        return None if self.model is None else self.errors_of(self.model, self.X, self.y)
+
+    def errors(self, units: Array, without: list[str], strata: Codes = 0) -> Errors:
         if self.given is not None:
             return Errors(self.given, strata)
-        usable = usable_columns(self.X)
-        X = self.X[[name for name in usable if name not in without]]
+        X = self.X[[name for name in usable_columns(self.X) if name not in without]]
         X = X if X.shape[1] else X.assign(constant=0.0)
-        errors, task = np.ones(len(X)), "classification" if self.classes else "regression"
-        for held in (units % 2 == 0, units % 2 == 1):
-            model = baseline(X, pd.Series(self.y), task, 0, _PILOT_TREES, least_leaf=3)
-            with blaming("Training"):
+        halves, parts = (units % 2 == 0, units % 2 == 1), []
+        for held in halves:
+            model = baseline(X, self.y, self.task, 0, _PILOT_TREES, least_leaf=3)
+            with as_conformal_error("Training"):
                 model.fit(X[~held], self.y[~held])
-            if self.classes:
-                own = model.classes_ == self.y[held, None]
-                errors[held] = 1 - (model.predict_proba(X[held]) * own).sum(axis=1)
-            else:
-                errors[held] = self.y[held] - model.predict(X[held])
-        return Errors([errors] if self.classes else [errors, np.abs(errors)], strata)
+            parts.append(self.errors_of(model, X[held], self.y[held]))
+        return Errors(
+            list(np.hstack(parts)[:, np.argsort(np.argsort(units % 2, kind="stable"))]), strata
+        )
 
-    def over_time(self, times: Array, without: list[Any]) -> str | None:
+    def over_time(self, times: Array, without: list[str]) -> str | None:
         ranks = np.searchsorted(np.sort(times), times)
-        strata = self.y if self.classes and sorted_by_label(self.y, True) else 0
+        strata = (
+            self.targets if self.targets.dtype.kind != "f" and sorted_by_label(self.targets) else 0
+        )
         return self.errors(ranks * _BLOCKS // len(times), without, strata).in_sequence(
             times, _SERIAL
         )
 
-    def within(self, name: Any, codes: Array) -> str | None:
+    def within(self, name: str, codes: Array) -> str | None:
         units = generator(0, "pilot").permutation(codes.max() + 1)[codes]
         return self.errors(units, [name]).within_entities(name, self.X[name], codes)
 
 
-def find_structure(
-    X: pd.DataFrame,
-    y: pd.Series,
-    classes: bool,
-    recurring: set[str],
-    errors_of_given: Callable[[Array], list[Array] | None],
-) -> Structure:
+def find_structure(whole: Pilot, recurring: set[str]) -> Structure:
     """What the table shows. If that could be several things, the user is asked.
 
     New rows share the values of the ``recurring`` columns, so those are no entities.
     """
+    X, targets = whole.X, whole.targets
     if len(X) < _FEWEST_ROWS:
         return Structure()
-    targets = Categories.of(y.to_numpy()).codes if classes else y.to_numpy(float)
     if reason := copies(fingerprints(Schema.of(X).read(X), targets), targets):
         raise ConformalError(f"The table cannot be split: {reason}. Remove the copies.")
-    by_label, rows = sorted_by_label(targets, classes), stretches(len(X), _MOST_ROWS)
-    pilot = _Pilot(X.iloc[rows], targets[rows], classes, errors_of_given(rows))
+    by_label, pilot = sorted_by_label(targets), whole.take(stretches(len(X), _MOST_ROWS))
     times = time_columns(pilot.X)
     entities = _find_entities(pilot, [name for name in X if name not in {*times, *recurring}])
     dates = _find_dates(pilot, times)
@@ -112,14 +117,14 @@ def find_structure(
     return _in_row_order(pilot, X)
 
 
-def _find_entities(pilot: _Pilot, names: list[Any]) -> dict[Any, str]:
+def _find_entities(pilot: Pilot, names: list[ColumnName]) -> dict[str, str]:
     """A pilot is dear, so only the columns whose rows have the most alike targets get one."""
     columns = entity_columns(pilot.X[names])
-    targets = Errors(pilot.given or [pilot.y])
+    targets = Errors(pilot.given or [pilot.targets])
     alike = {
         name: np.divide(*targets.likeness(name, pilot.X[name], c)) for name, c in columns.items()
     }
-    found: dict[Any, str] = {}
+    found: dict[str, str] = {}
     for name in sorted(alike, key=lambda name: -alike[name])[:_MOST_ENTITY_COLUMNS]:
         # A patient's number and name are one entity.
         same = any(pilot.X.groupby(other)[name].nunique().max() <= 1 for other in found)
@@ -128,9 +133,9 @@ def _find_entities(pilot: _Pilot, names: list[Any]) -> dict[Any, str]:
     return found
 
 
-def _find_dates(pilot: _Pilot, times: dict[Any, Array]) -> dict[Any, str]:
+def _find_dates(pilot: Pilot, times: dict[str, Array]) -> dict[str, str]:
     """Of columns in nearly the same order, the finest stands for all."""
-    found: dict[Any, str] = {}
+    found: dict[str, str] = {}
     for name in sorted(times, key=lambda name: -len(np.unique(times[name]))):
         order = pd.Series(times[name])
         same = any(order.corr(pd.Series(times[other]), "spearman") > 0.8 for other in found)
@@ -139,7 +144,7 @@ def _find_dates(pilot: _Pilot, times: dict[Any, Array]) -> dict[Any, str]:
     return found
 
 
-def _in_row_order(pilot: _Pilot, X: pd.DataFrame) -> Structure:
+def _in_row_order(pilot: Pilot, X: pd.DataFrame) -> Structure:
     """A table that depends on its order is in time, unless a column could have sorted it."""
     ordered = [name for name in usable_columns(X) if is_sorted(_sort_keys(X[name]))]
     reason = pilot.over_time(np.arange(len(pilot.y)), ordered)

@@ -3,21 +3,24 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
-from mlflow_conformal.core.columns import ColumnType
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.types import Array
 from mlflow_conformal.files.layout import loosely
 from mlflow_conformal.files.reading import Reader
 from mlflow_conformal.flavor.loading import Loaded
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.inputs.columns import ColumnType
+from mlflow_conformal.predictors.base import Predictor
 
+# What Click parsed, by the name of the flag.
+Flags: TypeAlias = dict[str, Any]
 FILE_OPTIONS = ("encoding", "decimal", "date_format", "sheet")
 
 
-def pop_file_options(options: dict[str, Any]) -> dict[str, Any]:
+def pop_file_options(options: Flags) -> Flags:
     """Take the reader's flags out of a command's."""
     return {name: options.pop(name) for name in FILE_OPTIONS}
 
@@ -27,7 +30,7 @@ def kinds(names: Iterable[str], kind: str) -> dict[str, ColumnType]:
     return {name: ColumnType(name, kind, "") for name in names}
 
 
-def label_type(target: str, classes: Any) -> dict[str, ColumnType]:
+def label_type(target: str, classes: Array | None) -> dict[str, ColumnType]:
     """Labels are numbers if there are no classes, and text if the classes are."""
     if classes is not None and isinstance(classes.tolist()[0], str):
         return {target: ColumnType(target, "text", "", fragile=classes.tolist())}
@@ -41,7 +44,7 @@ def sample_types(named: dict[str, str]) -> dict[str, ColumnType]:
     }
 
 
-def as_spelt(names: Iterable[str], predictor: ConformalPredictor[Any]) -> list[str]:
+def as_spelt(names: Iterable[str], predictor: Predictor) -> list[str]:
     """Column names from flags, in the model's spelling where it has one."""
     known = [str(name) for name in predictor.schema.names]
     spellings = {loosely(name): name for name in known}
@@ -49,7 +52,7 @@ def as_spelt(names: Iterable[str], predictor: ConformalPredictor[Any]) -> list[s
 
 
 def reader_for(
-    predictors: Iterable[ConformalPredictor[Any]], extra: dict[str, ColumnType], **options: Any
+    predictors: Iterable[Predictor], extra: dict[str, ColumnType], **options: Any
 ) -> Reader:
     """A reader of the predictors' columns and the ``extra`` ones."""
     schemas = [predictor.schema for predictor in predictors]
@@ -58,15 +61,13 @@ def reader_for(
     return Reader(list(types), types, only_required=named, **options)
 
 
-def features(
-    predictor: ConformalPredictor[Any], table: pd.DataFrame, others: Iterable[str]
-) -> pd.DataFrame:
+def features(predictor: Predictor, table: pd.DataFrame, others: Iterable[str]) -> pd.DataFrame:
     """For a model calibrated on an array, the columns that serve no other purpose."""
     return table if predictor.schema.columns is not None else table.drop(columns=list(others))
 
 
 def read_labelled(
-    loaded: Loaded, others: list[ConformalPredictor[Any]], data: Path, options: dict[str, Any]
+    loaded: Loaded, others: list[Predictor], data: Path, options: Flags
 ) -> tuple[pd.DataFrame, pd.Series]:
     """The rows and labels of a file. ``options`` loses the reader's flags, and gets groups."""
     target = options.pop("target") or (loaded.metadata.metadata or {}).get("target")
@@ -74,10 +75,11 @@ def read_labelled(
         raise ConformalError("Name the label column with --target.")
     predictor = loaded.predictor
     groups = as_spelt(options.get("groups", ()), predictor)
-    extra = kinds(groups, "label") | label_type(target, getattr(predictor, "classes_", None))
+    extra = kinds(groups, "label") | label_type(target, predictor.calibration_.classes)
     flagged = {role: options[role] for role in ("time", "entity") if options.get(role)}
     declared = flagged or options.get("independent")
-    named = {} if declared else predictor.sample_columns_ or {}
+    before = predictor.calibration_.sample_columns or {}
+    named = {} if declared else {role: str(name) for role, name in before.items()}
     named = dict(zip(flagged, as_spelt(flagged.values(), predictor), strict=True)) or named
     extra |= sample_types(named)
     reader = reader_for([*others, predictor], extra, **pop_file_options(options))

@@ -2,9 +2,9 @@
 
 import warnings
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,25 +14,24 @@ from mlflow_conformal.cli import given
 from mlflow_conformal.cli.baseline import baseline, usable_columns
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.methods import Method, model_of
-from mlflow_conformal.cli.structure import ROW_ORDER, find_structure
-from mlflow_conformal.cli.tables import kinds, sample_types
-from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.categories import Categories, spell
-from mlflow_conformal.core.checks import as_finite, generator, refuse_rows
-from mlflow_conformal.core.columns import ColumnType
-from mlflow_conformal.core.errors import ConformalError, blaming, count, listing
-from mlflow_conformal.core.sources import LocalRows
-from mlflow_conformal.core.spelling import GAP_WORDS
-from mlflow_conformal.core.table import Schema
+from mlflow_conformal.cli.structure import ROW_ORDER, Pilot, find_structure
+from mlflow_conformal.cli.tables import Flags, kinds, sample_types
+from mlflow_conformal.core.categories import spell
+from mlflow_conformal.core.checks import generator
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error, count, listing
+from mlflow_conformal.core.types import Array, Estimator
 from mlflow_conformal.files.reading import TYPED_FORMATS, Reader, format_of
+from mlflow_conformal.inputs.columns import ColumnType
+from mlflow_conformal.inputs.sources import LocalRows
+from mlflow_conformal.inputs.spelling import GAP_WORDS
+from mlflow_conformal.inputs.table import Schema
+from mlflow_conformal.models.adapters import as_model
 from mlflow_conformal.models.base import Model
-from mlflow_conformal.models.tasks import infer_task
-from mlflow_conformal.predictors.auto import auto_calibrate
-from mlflow_conformal.predictors.classifier import ConformalClassifier
-from mlflow_conformal.predictors.members import as_model
-from mlflow_conformal.predictors.regressor import ConformalRegressor
-from mlflow_conformal.premises.sample import Sample, unit_ranks
+from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.signals.weights import DensityRatio
+from mlflow_conformal.tasks.auto import auto_calibrate
+from mlflow_conformal.tasks.inference import BuiltIn, BuiltInPredictor, infer_task, task_named
+from mlflow_conformal.tasks.task import Options
 
 _FEWEST_ROWS = 8
 
@@ -59,7 +58,7 @@ class Workbench:
     high: float | None
     groups: tuple[str, ...]
     seed: int
-    file_options: dict[str, Any]
+    file_options: Flags
     named: list[str]
     refits: bool
     threshold_column: str | None = None
@@ -78,8 +77,8 @@ class Workbench:
             self.given = as_model(model_of(self.model, self.data, self.file_options))
         with self.console.step(f"Reading {self.data}"):
             self.table = self._reader().read(self.data).drop(columns=list(self.drop))
-        self.task = self.task or self._infer_task()
-        self._check_targets(self.table)
+        self._task = task_named(self.task) if self.task else self._infer_task()
+        self._targets(self.table)
         if self.independent and (self.time or self.entity):
             raise ConformalError("--independent excludes --time and --entity.")
         if not (self.independent or self.time or self.entity):
@@ -87,7 +86,7 @@ class Workbench:
         self.parts = self._split()
 
     def _reader(self) -> Reader:
-        known = kinds([self.target], "float" if self.task == "regression" else "label")
+        known = kinds([self.target], task_named(self.task).target_kind if self.task else "label")
         known |= given.column_types(self.given, self.target) | kinds(self.drop, "verbatim")
         known |= {
             name: ColumnType(name, "text", "", fragile=list(GAP_WORDS - {""})) for name in self.text
@@ -104,71 +103,58 @@ class Workbench:
     def read_other(self, path: Path, labelled: bool = True) -> pd.DataFrame:
         """Another file, with the columns and types of the first."""
         table = self.table if labelled else self.table.drop(columns=self.target)
-        known = Schema.of(table).types
-        if labelled and self.task == "classification" and known[self.target].kind != "text":
-            known |= kinds([self.target], "label")
+        known = {str(name): kind for name, kind in Schema.of(table).types.items()}
+        if labelled and known[self.target].kind != "text":
+            known |= kinds([self.target], self._task.target_kind)
         other = Reader(list(table), known, only_required=True, **self.file_options).read(path)[
             list(table)
         ]
         if labelled:
-            self._check_targets(other)
+            self._targets(other)
         return other
 
-    def _infer_task(self) -> str:
+    def _infer_task(self) -> BuiltIn:
         rows = LocalRows(self._model_input(self.table), self.table[self.target].to_numpy())
-        task = "classification" if self.classes else "regression" if self._bounded else None
-        task = task or infer_task(self.given, rows, f"The target {self.target!r}")
-        self.console.note(f"Taking {self.target!r} for a {task} target; --task says otherwise.")
+        task = infer_task(self.given, rows, self._flagged, f"The target {self.target!r}")
+        self.console.note(
+            f"Taking {self.target!r} for a {task.predictor.task} target; --task says otherwise."
+        )
         return task
 
     @property
-    def _bounded(self) -> bool:
-        return (self.low, self.high) != (None, None)
+    def _flagged(self) -> dict[str, str]:
+        """The predictor's arguments that flags set, with those flags."""
+        bounds = {"bounds": "--min or --max"} if (self.low, self.high) != (None, None) else {}
+        return bounds | ({"classes": "--classes"} if self.classes else {})
 
     def _find_structure(self) -> None:
         X, y = self.table.drop(columns=self.target), self.table[self.target]
 
-        def errors_of_given(rows: Array) -> list[Array] | None:
-            if self.given is None or self.refits:
-                return None
-            kind, options = self._kind()
+        def errors(model: Estimator, X: pd.DataFrame, y: pd.Series) -> list[Array]:
+            plain = self._task.predictor(model, **self._options(model is self.given))
             with warnings.catch_warnings(action="ignore"):
-                plain = kind(self.given, **options).calibrate(
-                    self._model_input(self.table.iloc[rows]),
-                    y.iloc[rows],
-                    independent=True,
-                    unseen=True,
-                )
-            return list(plain.errors_of(plain.ledger.scores))
+                calibration = plain.calibrate(X, y, independent=True, unseen=True).calibration_
+            return calibration.scorer.errors(calibration.scores.scores)
 
-        classes, recurring = self.task == "classification", {*self.groups, *self.named}
-        self.time, self.entity, reason = find_structure(X, y, classes, recurring, errors_of_given)
+        given = None if self.refits else self.given
+        X = X if given is None else self._model_input(self.table)
+        pilot = Pilot(X, y, self._targets(self.table), self._task, errors, given)
+        self.time, self.entity, reason = find_structure(pilot, {*self.groups, *self.named})
         if reason:
             self.console.note(
                 f"The rows are not independent: {reason}. Pass --independent to split at random."
             )
 
-    def declared(self, *parts: str) -> dict[str, Any]:
+    def declared(self, *parts: str) -> Options:
         """The arguments that say how the rows of these parts were drawn."""
         rows = sum(len(self.parts[name]) for name in parts if name in self.parts)
         time = np.arange(rows) if self.time == ROW_ORDER else self.time
         declared = {"time": time, "entity": self.entity, "independent": self.independent}
         return declared if "train" in parts else declared | {"unseen": self.unseen}
 
-    def _check_targets(self, table: pd.DataFrame) -> None:
-        y, name = table[self.target], f"The target {self.target!r}"
-        if self.task == "regression":
-            as_finite(y, name)
-            return
-        refuse_rows(y.isna().to_numpy(), f"{name} is missing", "Label or remove those rows.")
-        if self.given is None:
-            classes = Categories.of(y.to_numpy())
-            classes.refuse_identifier(name)
-            names = pd.Series([label for label in classes.names if len(label) > 1], dtype=object)
-            if alike := names[names.str.casefold().duplicated(keep=False)].tolist():
-                raise ConformalError(
-                    f"{name} spells a label in several ways: {listing(alike)}. Use one."
-                )
+    def _targets(self, table: pd.DataFrame) -> Array:
+        title = f"The target {self.target!r}"
+        return self._task.encode(table[self.target], title, self.given is None)
 
     def _split(self) -> dict[str, pd.DataFrame]:
         files = {"train": self.train, "test": self.test}
@@ -208,12 +194,12 @@ class Workbench:
                 ), ", split by time in their order, the last to test"
             return generator(self.seed, "table").permutation(len(self.table)), ""
         time = None if self.time == ROW_ORDER else self.time
-        measured = Sample.of(self.table, self.target, time, self.entity).measure(self.table)
+        origins = Sample.of(self.table, self.target, time, self.entity).origins(self.table)
         if self.entity is None:
             how = f", split by time in {self.time!r}, the latest to test"
         else:
             how = f", split by entity in {self.entity!r}, unseen ones to test"
-        return unit_ranks(measured, self.seed), how
+        return origins.ranks(self.seed), how
 
     def rows(self, *names: str) -> tuple[pd.DataFrame, pd.Series]:
         """The features and labels of some parts."""
@@ -256,50 +242,64 @@ class Workbench:
         return usable
 
     @cached_property
-    def _trained(self) -> Any:
+    def _trained(self) -> Estimator:
         X, y = self.rows("train")
         X = X[self._features]
-        with self.console.step(f"Training a random forest on {count(len(X))}"), blaming("Training"):
-            return baseline(X, y, str(self.task), self.seed).fit(X, y)
+        with (
+            self.console.step(f"Training a random forest on {count(len(X))}"),
+            as_conformal_error("Training"),
+        ):
+            return baseline(X, y, self._task, self.seed).fit(X, y)
 
-    def calibrate(self, method: Method, confidence: float, shift: Path | None = None) -> Any:
-        """A predictor by one method."""
+    def candidates(self, level: Fraction) -> dict[str, Options]:
+        """The methods that `auto_calibrate` would try."""
+        return self._task.candidates(self.has_votes, level, len(self.parts["calibration"]))
+
+    def calibrate(
+        self, method: Method | Options, confidence: float, shift: Path | None = None
+    ) -> BuiltInPredictor:
+        """A predictor by one method, which is given as flags or as arguments."""
         predictor = self._calibrated(method, confidence, shift)
         if format_of(self.data)[0] not in TYPED_FORMATS:  # Its NA was a gap, so a request's is too.
-            for column in predictor.schema.columns:
-                if column.kind == "text" and column.gap and GAP_WORDS.isdisjoint(column.fragile):
+            for column in predictor.schema.columns or ():
+                if (
+                    column.kind == "text"
+                    and column.gap
+                    and GAP_WORDS.isdisjoint(column.fragile or ())
+                ):
                     column.gap = "words"
         return predictor
 
-    def _kind(self) -> tuple[Any, dict[str, Any]]:
-        """The predictor's class, and the arguments that every method of it gets."""
-        if self.task == "regression":
-            if self.classes:
-                raise ConformalError("--classes is for classification.")
-            return ConformalRegressor, {"bounds": (self.low, self.high)} if self._bounded else {}
-        if self._bounded:
-            raise ConformalError("--min and --max are for regression. Pass --task regression.")
+    def _options(self, for_given: bool) -> Options:
+        """The arguments that every method gets."""
+        for option, flag in self._flagged.items():
+            if not self._task.takes(option):
+                raise ConformalError(f"{flag} is not for {self._task.predictor.task}. Pass --task.")
+        options: Options = {"bounds": (self.low, self.high)} if "bounds" in self._flagged else {}
         tables = getattr(self, "parts", {"all": self.table}).values()
-        seen = sorted(pd.concat([table[self.target] for table in tables]).unique().tolist())
-        if self.classes is not None:
-            typed = {spell(label): label for label in seen}
-            names = [name.strip() for name in self.classes.split(",")]
-            return ConformalClassifier, {"classes": [typed.get(name, name) for name in names]}
         # A rare class may be missing from the training rows.
-        return ConformalClassifier, {} if self.given else {"classes": seen}
+        if self._task.takes("classes") and (self.classes or not for_given):
+            seen = sorted(pd.concat([table[self.target] for table in tables]).unique().tolist())
+            typed = {spell(label): label for label in seen}
+            names = map(str.strip, self.classes.split(",")) if self.classes else typed
+            options["classes"] = [typed.get(name, name) for name in names]
+        return options
 
-    def _calibrated(self, method: Method, confidence: float, shift: Path | None) -> Any:
-        options = method.arguments(str(self.task), self.has_votes)
-        options["random_state"] = self.seed
+    def _calibrated(
+        self, method: Method | Options, confidence: float, shift: Path | None
+    ) -> BuiltInPredictor:
+        method, options = (method, {}) if isinstance(method, Method) else (Method(), method)
+        options = (
+            options | method.arguments(self._task, self.has_votes) | {"random_state": self.seed}
+        )
         if shift is not None:
             if method.weights:
                 raise ConformalError("Give --weights or --shift, not both.")
             options["weights"] = DensityRatio(self.read_other(shift, labelled=False))
-        kind, fixed = self._kind()
-        options |= fixed
+        kind, options = self._task.predictor, options | self._options(self.given is not None)
         if "cv" in options and not method.auto:
             X, y = self.rows("train", "calibration")
-            model = self.given or baseline(X[self._features], y, str(self.task), self.seed)
+            model = self.given or baseline(X[self._features], y, self._task, self.seed)
             spare = [name for name in (*method.columns(), self.time, self.entity) if name in X]
             X = X if self.given else X[list(dict.fromkeys([*self._features, *spare]))]
             with self.console.step(f"Fitting and calibrating on {count(len(X))}"):
@@ -313,6 +313,6 @@ class Workbench:
         with self.console.step(f"{doing} on {count(len(X))}"):
             if method.auto:
                 return auto_calibrate(
-                    model, X, y, train, confidence, task=self.task, **declared, **options
+                    model, X, y, train, confidence, task=kind.task, **declared, **options
                 )
             return kind(model, **options).calibrate(X, y, train, **declared)

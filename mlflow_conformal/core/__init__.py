@@ -1,1 +1,1 @@
-"""Input checks and the mathematics of ranking scores."""
+"""Errors, checks, limits, and the contracts between a predictor and the rest."""

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.core import limits
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.types import Array
 
 MISSING = "(missing)"
 OTHER = "(other)"

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.errors import ConformalError, count, listing
+from mlflow_conformal.core.types import Array, Seed, TableLike
 
 _FINEST = 10**9
 
@@ -35,6 +35,11 @@ def _exact(value: float) -> Fraction:
     return min(max(Fraction(value).limit_denominator(_FINEST), step), 1 - step)
 
 
+def suffix(level: Fraction) -> str:
+    """A level in percent, as metric keys end: ``90`` or ``97.5``."""
+    return f"{float(level * 100):.10g}"
+
+
 def as_count(value: Any, name: str, least: int = 1) -> int:
     """A whole number of at least ``least``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
@@ -49,7 +54,7 @@ def as_amount(value: Any, name: str) -> float:
     return float(value)
 
 
-def as_vector(values: Any, name: str, rows: int) -> Array:
+def as_vector(values: TableLike, name: str, rows: int) -> Array:
     """One value a row, aligned by position."""
     # NumPy would spell a list's numbers and gaps as text if one item is text.
     array = np.asarray(pd.Series(values) if _is_flat_list(values) else values)
@@ -66,7 +71,7 @@ def _is_flat_list(values: Any) -> bool:
     return isinstance(values, list | tuple) and len(values) > 0 and np.ndim(values[0]) == 0
 
 
-def as_floats(values: Any, name: str) -> Array:
+def as_floats(values: TableLike, name: str) -> Array:
     """Float64 values, with NaN for gaps."""
     array = np.asarray(values)
     if array.dtype.kind in "fiub":
@@ -93,7 +98,7 @@ def _is_number(cell: Any) -> bool:
     return True
 
 
-def as_finite(values: Any, name: str) -> Array:
+def as_finite(values: TableLike, name: str) -> Array:
     """Float64 values without NaN or infinity."""
     array = as_floats(values, name)
     if not np.vdot(array, array) < np.inf:  # One quick pass; only overflow is a false alarm.
@@ -103,12 +108,12 @@ def as_finite(values: Any, name: str) -> Array:
     return array
 
 
-def as_finite_vector(values: Any, name: str, rows: int) -> Array:
+def as_finite_vector(values: TableLike, name: str, rows: int) -> Array:
     """One finite number a row."""
     return as_finite(as_vector(values, name, rows), name)
 
 
-def per_row(values: Any, name: str, rows: int) -> Array:
+def per_row(values: TableLike, name: str, rows: int) -> Array:
     """One number a row, from a scalar or a vector. Infinities are allowed."""
     array = as_floats(as_vector(values, name, rows) if np.ndim(values) else values, name)
     refuse_rows(np.isnan(array), f"{name} is missing", "Give a number for each row.")
@@ -124,6 +129,11 @@ def refuse_rows(bad: Array, fault: str, remedy: str) -> None:
         )
 
 
+def capped(costs: Array) -> Array:
+    """An unbounded row costs as much as the worst bounded one: leaving it out would flatter."""
+    return np.asarray(np.minimum(costs, costs[np.isfinite(costs)].max(initial=0)))
+
+
 def generator(seed: Seed, purpose: str = "") -> np.random.Generator:
     """A generator that is never NumPy's global one.
 
@@ -132,7 +142,7 @@ def generator(seed: Seed, purpose: str = "") -> np.random.Generator:
     """
     if isinstance(seed, np.random.RandomState):
         seed = int(seed.randint(2**31))
-    if seed is None or isinstance(seed, np.random.Generator):
+    if seed is None or isinstance(seed, np.random.Generator | np.random.SeedSequence):
         return np.random.default_rng(seed)
     number = as_count(seed, "random_state", least=0)
     return np.random.default_rng([number, zlib.crc32(purpose.encode())] if purpose else number)

@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.parts import Part, state_of
 
 
 def digest_of(value: Any) -> str:
@@ -19,7 +19,7 @@ def digest_of(value: Any) -> str:
         if isinstance(item, Part):
             if id(item) not in visited:
                 visited[id(item)] = item
-                add([type(item).__name__, sorted(item.state().items())])
+                add([type(item).__name__, sorted(state_of(item).items())])
         elif isinstance(item, dict | list | tuple):
             digest.update(f"[{len(item)}".encode())
             for inner in item.items() if isinstance(item, dict) else item:

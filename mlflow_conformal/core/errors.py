@@ -33,6 +33,18 @@ def listing(values: Iterable[object], most: int = 5) -> str:
     return ", ".join(shown[:most]) + (", …" if len(shown) > most else "")
 
 
+def printable(text: object) -> str:
+    """Text with control characters spelt out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def figure(value: object) -> str:
+    """A number to about four digits, or other text made printable."""
+    if not isinstance(value, float):
+        return printable(value)
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
 def suggestion(name: object, known: Iterable[object]) -> str:
     """A sentence that offers the nearest known name, or else lists some."""
     names = {str(other).casefold(): other for other in known}
@@ -43,7 +55,7 @@ def suggestion(name: object, known: Iterable[object]) -> str:
 
 
 @contextmanager
-def blaming(culprit: str) -> Iterator[None]:
+def as_conformal_error(culprit: str) -> Iterator[None]:
     """Report a failure in the user's code as ours, since a server hides other exceptions."""
     try:
         yield

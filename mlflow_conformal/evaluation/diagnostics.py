@@ -1,15 +1,14 @@
 """Looks at conditional coverage: where a predictor that is valid overall still falls short."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
-from mlflow_conformal.core.arrays import Array, Seed
 from mlflow_conformal.core.checks import as_count, as_level, as_vector, generator
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.limits import PIECE_CELLS
-from mlflow_conformal.core.table import as_data, take
 from mlflow_conformal.core.threads import across_cores
+from mlflow_conformal.core.types import Array, Seed, TableLike
+from mlflow_conformal.inputs.table import as_data, take
 from mlflow_conformal.models.encoding import Encoder
 
 _STRATA = 5
@@ -31,12 +30,40 @@ def size_stratified_coverage(covered: Array, sizes: Array, n_strata: int = _STRA
 
 
 def worst_slab_coverage(
-    X: Any, covered: Any, share: float = 0.1, n_directions: int = 500, random_state: Seed = 0
+    X: TableLike,
+    covered: ArrayLike,
+    share: float = 0.1,
+    n_directions: int = 500,
+    random_state: Seed = 0,
 ) -> float:
     """Coverage in the worst slab ``a ≤ v·x ≤ b`` that holds ``share`` of the rows.
 
     The slab is sought on one half of the rows and measured on the other, so the search does not
     bias the result (Cauchois, Gupta and Duchi 2021; Romano, Sesia and Candès 2020).
+
+    Parameters
+    ----------
+    X : table of shape (n, n_features)
+        At least 200 rows.
+    covered : array-like of bool, of shape (n,)
+        Whether each row's answer held its target.
+    share : float, default=0.1
+        The least share of the rows in a slab.
+    n_directions : int, default=500
+        The random directions ``v`` to try.
+    random_state : int or Generator, default=0
+        Their seed.
+
+    Returns
+    -------
+    float
+        NaN if no row of the second half falls in the slab.
+
+    Examples
+    --------
+    >>> x = np.linspace(0, 1, 2000)[:, None]
+    >>> mc.worst_slab_coverage(x, x[:, 0] < 0.8)
+    0.0
     """
     data, rng = as_data(X), generator(random_state, "slabs")
     hits = as_vector(covered, "covered", data.shape[0]).astype(bool)

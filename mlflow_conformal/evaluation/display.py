@@ -5,26 +5,22 @@ from html import escape
 
 import pandas as pd
 
+from mlflow_conformal.core.errors import figure, printable
+
 _MOST_ROWS = 40
-
-
-def printable(text: object) -> str:
-    """Text with control characters spelt out, so that it cannot steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
-
-
-def figure(value: object) -> str:
-    """A number to about four digits, or other text made printable."""
-    if not isinstance(value, float):
-        return printable(value)
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 class Displayed:
     """A result that prints as lines of text and tables."""
 
     def blocks(self) -> Sequence[str | pd.DataFrame]:
-        """What to show, in order. The first block is the heading."""
+        """Say what to show.
+
+        Returns
+        -------
+        sequence of str or DataFrame
+            Lines and tables in order, the heading first.
+        """
         raise NotImplementedError
 
     def __repr__(self) -> str:

@@ -1,26 +1,24 @@
 """The decision whether a predictor holds its guarantee. It reads and writes nothing."""
 
 from dataclasses import dataclass, replace
-from fractions import Fraction
-from typing import Any, Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from mlflow_conformal.core.checks import as_amount, as_level
+from mlflow_conformal.core.checks import as_amount, as_level, capped
+from mlflow_conformal.core.contracts import Claim, Request
 from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.types import PerRow, TableLike
 from mlflow_conformal.evaluation.display import Displayed
-from mlflow_conformal.evaluation.metrics import ALL, everyone, mix_of
-from mlflow_conformal.evaluation.outcomes import Outcomes, observe, suffix
+from mlflow_conformal.evaluation.grouping import GroupsLike
+from mlflow_conformal.evaluation.observation import Evaluation, observe
 from mlflow_conformal.evaluation.premises import independent_rows, refuse_seen_rows
-from mlflow_conformal.evaluation.report import Report, examples_of
-from mlflow_conformal.evaluation.validity import SIGNIFICANCE, CoverageLaw, lower_bound
-from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
+from mlflow_conformal.evaluation.report import Report
+from mlflow_conformal.evaluation.validity import ALL, SIGNIFICANCE, ClaimTest, everyone, lower_bound
+from mlflow_conformal.predictors.base import Predictor
 from mlflow_conformal.premises.sample import Sample
-from mlflow_conformal.scores.regression import capped
-
-Outcome: TypeAlias = Literal["pass", "fail", "inconclusive"]
 
 _MOST_ROWS = 1_000_000
 _MOST_REASONS = 8
@@ -28,16 +26,28 @@ _MOST_REASONS = 8
 
 @dataclass(frozen=True, repr=False)
 class Decision(Displayed):
-    """The gate's ``outcome``, its ``reasons``, and the ``report`` that they rest on.
+    """What the gate decided. It is true only for ``pass``.
 
     Attributes
     ----------
-    rows_needed
-        If inconclusive: about how many further rows like these would settle it. None if no
+    outcome : {"pass", "fail", "inconclusive"}
+        The decision.
+    reasons : list of str
+        Why, and what to do.
+    report : Report
+        The figures that it rests on.
+    rows_needed : int or None
+        If inconclusive: about how many further rows like these would decide it. None if no
         number of test rows is likely to.
+
+    Examples
+    --------
+    >>> decision = mc.gate(predictor, X_test, y_test)
+    >>> decision.outcome, decision.rows_needed
+    ('pass', None)
     """
 
-    outcome: Outcome
+    outcome: Literal["pass", "fail", "inconclusive"]
     reasons: list[str]
     report: Report
     rows_needed: int | None = None
@@ -49,42 +59,49 @@ class Decision(Displayed):
         return [f"Gate: {self.outcome}", *(f"  - {reason}" for reason in self.reasons)]
 
 
-def claims(report: Report, level: Fraction, floor: float | None = None) -> pd.DataFrame:
-    """Coverage overall, in each requested group and in each Mondrian category, with its tests.
+def tested_claims(evaluation: Evaluation, tolerance: float | None = None) -> pd.DataFrame:
+    """Each claim overall, in each requested group and in each group where it is promised.
 
-    ``shown`` says that it is at least ``floor``. ``refuted`` is corrected for the number of these
-    claims (Bonferroni). A requested group was promised nothing, so it is not refuted if shown.
+    ``shown`` says that its rate is at least ``floor``. ``refuted`` is corrected for the number of
+    tests (Bonferroni). A requested group was promised nothing, so it is not refuted if shown.
     """
-    outcomes, end = report.outcomes, suffix(level)
-    table = report.groups.rename(columns=lambda name: name.removesuffix(f"_{end}"))
-    table["required"] = table["grouping"].isin([ALL, *outcomes.requested])
-    table["promised"] = table["grouping"].isin([ALL, outcomes.promised])
-    table = table[table["required"] | table["promised"]].copy()
-    table["shown"] = table["coverage_low"] >= (_floor(level, None) if floor is None else floor)
-    unlikely = table["coverage_pvalue"] < SIGNIFICANCE / len(table)
-    table["refuted"] = unlikely & (table["promised"] | ~table["shown"])
-    return table
+    parts = []
+    for claim in evaluation.outcomes.claims:
+        required = {ALL: everyone(len(evaluation))} | evaluation.requested
+        promised = {claim.within: evaluation.groupings[claim.within]} if claim.within else {}
+        for grouping, groups in (required | promised).items():
+            test = ClaimTest(claim, groups)
+            part = pd.DataFrame({"group": groups.names, "rows": test.rows, "rate": test.rates})
+            part = part.assign(claim=claim.name, grouping=grouping, test=test, place=part.index)
+            part = part.assign(low=lower_bound(test.right, test.rows), p=test.p_values())
+            part = part.assign(target=float(1 - claim.bound), floor=_floor(claim, tolerance))
+            part = part.assign(required=grouping in required, promised=grouping in (ALL, *promised))
+            parts.append(part[groups.sizes() > 0])
+    table = pd.concat(parts, ignore_index=True)
+    table["shown"] = table["low"] >= table["floor"]
+    unlikely = table["p"] < SIGNIFICANCE / len(table)
+    return table.assign(refuted=unlikely & (table["promised"] | ~table["shown"]))
 
 
-def _floor(level: Fraction, tolerance: float | None) -> float:
-    allowed = float(1 - level) / 2 if tolerance is None else as_amount(tolerance, "tolerance")
-    if allowed >= level:
+def _floor(claim: Claim, tolerance: float | None) -> float:
+    allowed = float(claim.bound) / 2 if tolerance is None else as_amount(tolerance, "tolerance")
+    if allowed >= 1 - claim.bound:
         raise ConformalError(f"tolerance must be a small share, such as 0.05, not {allowed:g}.")
-    return float(level) - allowed
+    return float(1 - claim.bound) - allowed
 
 
 def gate(
-    predictor: ConformalPredictor[Any],
-    X: Any,
-    y: Any,
+    predictor: Predictor,
+    X: TableLike,
+    y: PerRow,
     confidence: float = 0.9,
-    groups: Any = None,
+    groups: GroupsLike = None,
     tolerance: float | None = None,
-    champion: ConformalPredictor[Any] | None = None,
+    champion: Predictor | None = None,
     margin: float = 0.05,
     max_unbounded: float = 0.02,
-    time: Any = None,
-    entity: Any = None,
+    time: PerRow = None,
+    entity: PerRow = None,
     independent: bool = False,
     unseen: bool = False,
 ) -> Decision:
@@ -94,155 +111,143 @@ def gate(
     ----------
     predictor, X, y, confidence
         As for `evaluate`. Rows used for calibration or training are refused.
-    groups
+    groups : str, list, array-like of shape (n,) or dict, optional
         Groups in each of which coverage must be shown too.
-    tolerance
+    tolerance : float, optional
         How far below ``confidence`` coverage may be; by default half of ``1 − confidence``.
-    champion
+    champion : Predictor, optional
         The predictor in use, which sets a bar for efficiency unless its own coverage is refuted.
-    margin
+    margin : float, default=0.05
         The share by which the interval score or set size may exceed the champion's.
-    max_unbounded
+    max_unbounded : float, default=0.02
         The largest share of rows that may be covered only for lack of calibration rows.
     time, entity, independent, unseen
         As for `evaluate`. Only one row of each entity counts, and only rows far apart in time.
+
+    Returns
+    -------
+    Decision
+        True only if the predictor passes.
+
+    Examples
+    --------
+    >>> mc.gate(predictor, X_test, y_test + 5).outcome
+    'fail'
     """
-    level = as_level(confidence)
-    floor = _floor(level, tolerance)
+    level, sample = as_level(confidence), Sample.of(X, y, time, entity, independent, unseen)
     margin, max_unbounded = as_amount(margin, "margin"), as_amount(max_unbounded, "max_unbounded")
-    rivals = [as_predictor(one) for one in (predictor, champion) if one is not None]
-    if len({one.task for one in rivals}) > 1:
-        raise ConformalError("A classifier and a regressor cannot be compared.")
-    rows = Sample.of(X, y, time, entity, independent, unseen)
-    outcomes, *others = observe(rivals, rows, [level], groups, thrifty=True)
-    refuse_seen_rows(outcomes)
-    counted, notes = independent_rows(outcomes)
-    decision = _judge_coverage(Report(counted, examples_of(rows)), level, floor)
-    faults, distinct = (
-        _unbounded_faults(outcomes, level, max_unbounded),
-        outcomes.columns["fingerprint"],
-    )
-    if predictor.ledger.calibrated.nearly_distinct and 2 * (n := len(pd.unique(distinct))) <= len(
-        rows
-    ):
+    rivals = [predictor] if champion is None else [predictor, champion]
+    own, *others = observe(rivals, sample, [level], groups, Request(level, {}, 0, "quick"))
+    refuse_seen_rows(own)
+    counted, notes = independent_rows(own)
+    decision, faults = _judge_claims(counted, tolerance), _vacuous_faults(own, max_unbounded)
+    distinct = len(pd.unique(own.fingerprints))
+    if predictor.calibration_.rows.nearly_distinct and 2 * distinct <= len(own):
         notes.append(
-            f"Only {n:,} of the rows are distinct. Copies of a row are no further evidence."
+            f"Only {distinct:,} of the rows are distinct. Copies of a row are no further evidence."
         )
     for other in others:
-        refuse_seen_rows(other, "the champion's ")
-        beaten, sentence = _judge_efficiency(outcomes, other, level, margin)
+        refuse_seen_rows(other, "the champion")
+        beaten, sentence = _judge_efficiency(own, other, margin)
         (faults if beaten else notes).append(sentence)
     if faults:
         return Decision("fail", faults + decision.reasons + notes, decision.report)
     return replace(decision, reasons=decision.reasons + notes)
 
 
-def _where(claim: Any) -> str:
-    return "overall" if claim.grouping == ALL else f"in {claim.grouping} {claim.group!r}"
-
-
-def _listed(sentences: list[str]) -> list[str]:
-    more = len(sentences) - _MOST_REASONS
-    return (
-        sentences
-        if more <= 0
-        else [*sentences[:_MOST_REASONS], f"The same holds in {count(more, 'more group')}."]
-    )
-
-
-def _judge_coverage(report: Report, level: Fraction, floor: float) -> Decision:
-    table = claims(report, level, floor)
-    unshown = table[table["required"] & ~table["shown"]]
-    refuted = table[table["refuted"] & ~(table["required"] & table["shown"])]
-    if unshown.empty and refuted.empty:
-        first, groups = table.iloc[0], int(table["required"].sum()) - 1
-        scope = f", overall and in {count(groups, 'group')}" if groups else ""
-        reason = (
-            f"Coverage is {first.coverage:.1%} on {count(first.rows)}: at least {floor:.1%} with "
-            f"95% confidence{scope}."
+def _measured(tests: pd.DataFrame) -> list[tuple[str, "pd.Series[float]"]]:
+    """Each test, after the opening of a sentence about it."""
+    found = []
+    for _, one in tests.head(_MOST_REASONS).iterrows():
+        where = "overall" if one.grouping == ALL else f"in {one.grouping} {one.group!r}"
+        found.append(
+            (f"{one.claim.capitalize()} {where} is {one.rate:.1%} on {count(one.rows)}", one)
         )
-        return Decision("pass", [reason], report)
+    return found
+
+
+def _more(tests: pd.DataFrame) -> list[str]:
+    more = len(tests) - _MOST_REASONS
+    return [f"The same holds in {count(more, 'more group')}."] * (more > 0)
+
+
+def _judge_claims(evaluation: Evaluation, tolerance: float | None) -> Decision:
+    table, report = tested_claims(evaluation, tolerance), Report(evaluation)
+    overall, unshown = table[table["grouping"] == ALL], table[table["required"] & ~table["shown"]]
+    refuted = table[table["refuted"] & ~(table["required"] & table["shown"])].sort_values("p")
+    if unshown.empty and refuted.empty:
+        groups = int(table["required"].sum()) // len(overall) - 1
+        scope = f", overall and in {count(groups, 'group')}" if groups else ""
+        reasons = [
+            f"{one.claim.capitalize()} is {one.rate:.1%} on {count(one.rows)}: at least "
+            f"{one.floor:.1%} with 95% confidence{scope}."
+            for _, one in overall.iterrows()
+        ]
+        return Decision("pass", reasons, report)
     if len(refuted):
         reasons = [
-            f"Coverage {_where(c)} is {c.coverage:.1%} on {count(c.rows)}, which refutes "
-            f"{suffix(level)}% (p = {c.coverage_pvalue:.2g}). "
+            f"{opening}, which refutes {100 * one.target:.10g}% (p = {one.p:.2g}). "
             + (
-                "Calibrate with these groups as Mondrian categories."
-                if c.grouping in report.outcomes.requested and not table["refuted"].iloc[0]
-                else "Recalibrate on recent rows."
+                "Recalibrate on recent rows."
+                if one.promised or overall["refuted"].any()
+                else "Calibrate with these groups as Mondrian categories."
             )
-            for c in refuted.sort_values("coverage_pvalue").itertuples()
+            for opening, one in _measured(refuted)
         ]
-        return Decision("fail", _listed(reasons), report)
+        return Decision("fail", reasons + _more(refuted), report)
     reasons = [
-        f"Coverage {_where(c)} is {c.coverage:.1%} on {count(c.rows)}, which shows only "
-        f"{c.coverage_low:.1%} of the {floor:.1%} required, and refutes nothing."
-        for c in unshown.itertuples()
+        f"{opening}, which shows only {one.low:.1%} of the {one.floor:.1%} required, and refutes "
+        "nothing."
+        for opening, one in _measured(unshown)
     ]
-    needed = _rows_to_settle(report, level, floor, unshown, SIGNIFICANCE / len(table))
+    needed = _rows_to_decide(unshown, len(evaluation), SIGNIFICANCE / len(table))
     advice = (
         f"About {count(needed, 'more labelled row')} like these would settle it."
         if needed
         else "More test rows are unlikely to settle it. Calibrate on more rows, or raise tolerance."
     )
-    return Decision("inconclusive", [*_listed(reasons), advice], report, needed)
+    return Decision("inconclusive", [*reasons, *_more(unshown), advice], report, needed)
 
 
-def _rows_to_settle(
-    report: Report, level: Fraction, floor: float, unshown: pd.DataFrame, significance: float
-) -> int | None:
+def _rows_to_decide(unshown: pd.DataFrame, rows: int, significance: float) -> int | None:
     """The further rows after which all groups would be shown, or one refuted, at today's rates."""
-    outcomes, rows = report.outcomes, unshown["rows"].to_numpy()
+    floor, target = unshown["floor"].to_numpy(), unshown["target"].to_numpy()
     # A perfect record on a few rows is luck, so no group is expected to beat its promise.
-    rates = np.minimum(unshown["coverage"].to_numpy(), float(level))
-    growth = np.geomspace(1.02, max(_MOST_ROWS / len(report), 2), 200)
-    sizes = np.outer(growth, rows)
-    settled = (lower_bound(sizes * rates, sizes) >= floor).all(axis=1)
-    for name, part in unshown[rates <= floor].groupby("grouping"):
-        groups = everyone(outcomes) if name == ALL else outcomes.requested[str(name)]
-        law = CoverageLaw(report.predictor, level, mix_of(outcomes, groups))
-        places = [groups.names.index(g) for g in part["group"]]
-        low, _ = law.band(2 * significance, np.outer(growth, law.rows))
-        settled |= (part["coverage"].to_numpy() < low[:, places]).any(axis=1)
-    if not settled.any():  # Too near the floor to tell: plan for a model that keeps its promise.
-        settled = (lower_bound(sizes * float(level), sizes) >= floor).all(axis=1)
-    return int(np.ceil((growth[settled.argmax()] - 1) * len(report))) if settled.any() else None
+    rates = np.minimum(unshown["rate"].to_numpy(), target)
+    growth = np.geomspace(1.02, max(_MOST_ROWS / rows, 2), 200)
+    sizes = np.outer(growth, unshown["rows"])
+    decided = (lower_bound(sizes * rates, sizes) >= floor).all(axis=1)
+    for _, part in unshown[rates <= floor].groupby(["claim", "grouping"]):
+        test = part["test"].iloc[0]
+        low, _ = test.band(2 * significance, np.outer(growth, test.rows))
+        decided |= (part["rate"].to_numpy() < low[:, part["place"]]).any(axis=1)
+    if not decided.any():  # Too near the floor to tell: plan for a model that keeps its promise.
+        decided = (lower_bound(sizes * target, sizes) >= floor).all(axis=1)
+    return int(np.ceil((growth[decided.argmax()] - 1) * rows)) if decided.any() else None
 
 
-def _unbounded_faults(outcomes: Outcomes, level: Fraction, most: float) -> list[str]:
-    share = outcomes.at("lucky", level).mean()
-    if share <= most:
+def _vacuous_faults(evaluation: Evaluation, most: float) -> list[str]:
+    vacuous = evaluation.outcomes.vacuous
+    if vacuous is None or vacuous.mean() <= most:
         return []
     return [
-        f"{share:.1%} of the rows are covered only by being unbounded, and {most:.1%} may be. "
-        "Their categories are unseen or too small: add calibration rows, or pool with min_size."
+        f"{vacuous.mean():.1%} of the rows are covered only by being unbounded, and {most:.1%} may "
+        "be. Their categories are unseen or too small: add calibration rows, or pool with min_size."
     ]
 
 
-def _judge_efficiency(
-    challenger: Outcomes, champion: Outcomes, level: Fraction, margin: float
-) -> tuple[bool, str]:
+def _judge_efficiency(own: Evaluation, champion: Evaluation, margin: float) -> tuple[bool, str]:
     """Whether the challenger is clearly less efficient, by a paired test, and a sentence on it."""
-    if claims(Report(champion), level)["refuted"].any():
-        coverage = champion.at("covered", level).mean()
-        return (
-            False,
-            f"The champion's coverage ({coverage:.1%} overall) is refuted, so it sets no bar.",
-        )
-    costs = np.array([one.at("cost", level) for one in (challenger, champion)], np.float64)
-    new, old = capped(costs)
-    excess = new - (1 + margin) * old
+    if tested_claims(champion)["refuted"].any():
+        kept = f"{champion.claim.name} ({champion.claim.rate:.1%} overall)"
+        return False, f"The champion's {kept} is refuted, so it sets no bar."
+    new, old = capped(np.array([one.outcomes.cost.values for one in (own, champion)], np.float64))
+    excess = new - old - margin * np.abs(old)
     error = excess.std(ddof=1) / np.sqrt(len(excess)) if len(excess) > 1 else np.inf
-    beaten = bool(
-        excess.mean() > special.stdtrit(max(len(excess) - 1, 1), 1 - SIGNIFICANCE) * error
+    beaten = excess.mean() > special.stdtrit(max(len(excess) - 1, 1), 1 - SIGNIFICANCE) * error
+    figures = (
+        f"{own.outcomes.cost.words} is {new.mean():.4g} against the champion's {old.mean():.4g}"
     )
-    measure = "interval score" if challenger.predictor.task == "regression" else "mean set size"
-    verdict = (
-        f"clearly more than {margin:.0%} worse. Keep the champion"
-        if beaten
-        else "not clearly worse"
-    )
-    return (
-        beaten,
-        f"Its {measure} is {new.mean():.4g} against the champion's {old.mean():.4g}: {verdict}.",
-    )
+    if beaten:
+        return True, f"Its {figures}: clearly more than {margin:.0%} worse. Keep the champion."
+    return False, f"Its {figures}: not clearly worse."

@@ -1,25 +1,24 @@
 """Figures. Only this module imports Matplotlib, and only when something is drawn."""
 
-from collections.abc import Callable
-from fractions import Fraction
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mlflow_conformal.core.errors import ConformalError, suggestion
-from mlflow_conformal.core.table import take
-from mlflow_conformal.evaluation.display import figure, printable
-from mlflow_conformal.evaluation.metrics import ALL, everyone, mix_of
-from mlflow_conformal.evaluation.outcomes import suffix
-from mlflow_conformal.evaluation.validity import SIGNIFICANCE, CoverageLaw, lower_bound, upper_bound
-from mlflow_conformal.predictors.regressor import ConformalRegressor
-
-if TYPE_CHECKING:
-    from mlflow_conformal.evaluation.report import Report
+from mlflow_conformal.core.checks import suffix
+from mlflow_conformal.core.contracts import Claim
+from mlflow_conformal.core.errors import printable
+from mlflow_conformal.evaluation.metrics import key_of
+from mlflow_conformal.evaluation.observation import Evaluation
+from mlflow_conformal.evaluation.validity import (
+    ALL,
+    SIGNIFICANCE,
+    ClaimTest,
+    everyone,
+    lower_bound,
+    upper_bound,
+)
 
 _BLUE, _RED, _GREY = "#1f6fb2", "#c8402f", "#8a8f98"
 _MOST_GROUPS = 24
@@ -30,12 +29,12 @@ def blank() -> Axes:
     return Figure(figsize=(6.4, 4.4), layout="constrained").add_subplot()
 
 
-def _axes(ax: Axes | None, title: str, x: str, y: str) -> Axes:
+def axes(ax: Axes | None) -> Axes:
+    """The given axes, or those of a new figure, in the package's style."""
     if ax is None:
         from matplotlib import pyplot
 
         ax = pyplot.figure(figsize=(6.4, 4.4), layout="constrained").add_subplot()
-    ax.set(title=title, xlabel=x, ylabel=y)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -50,139 +49,95 @@ def _text(label: object) -> str:
     return (text if len(text) <= 36 else text[:35] + "…").replace("$", r"\$")
 
 
-def coverage(report: "Report", ax: Axes | None) -> Axes:
+def _coverage(evaluation: Evaluation, ax: Axes) -> None:
     """Observed against nominal coverage, with the band of a valid predictor."""
-    ax = _axes(ax, "Coverage at every level", "Nominal coverage", "Observed minus nominal coverage")
-    outcomes, levels = report.outcomes, [Fraction(k, 100) for k in range(50, 100)]
-    nominal, p = np.array(levels, np.float64), np.sort(outcomes.columns["p"])
-    observed = 1 - np.searchsorted(p, [float(1 - level) for level in levels], "right") / len(p)
-    mix = mix_of(outcomes, everyone(outcomes))
-    low, high = np.hstack([CoverageLaw(report.predictor, level, mix).band() for level in levels])
+    assert evaluation.outcomes.p_values
+    ax.set(title="Coverage at every level", xlabel="Nominal coverage")
+    ax.set(ylabel="Observed minus nominal coverage")
+    percents, p = np.arange(50, 100), np.sort(evaluation.outcomes.p_values.plain)
+    nominal, observed = (
+        percents / 100,
+        1 - np.searchsorted(p, (100 - percents) / 100, "right") / len(p),
+    )
+    test = ClaimTest(evaluation.claim)
+    ranks = np.minimum(test.basis.size, 1e12) + 1
+    bands = np.hstack([test.band(expected=np.ceil(k * ranks / 100) / ranks) for k in percents])
     ax.fill_between(
-        nominal,
-        low - nominal,
-        high - nominal,
-        color=_GREY,
-        alpha=0.25,
-        lw=0,
-        label="95% band if valid",
+        nominal, *bands - nominal, color=_GREY, alpha=0.25, lw=0, label="95% band if valid"
     )
     ax.axhline(0, color=_GREY, lw=1)
     ax.plot(nominal, observed - nominal, color=_BLUE, label=f"Observed on {len(p):,} rows")
     ax.xaxis.set_major_formatter(_percent)
     ax.yaxis.set_major_formatter(_percent)
     ax.legend(frameon=False)
-    return ax
 
 
-def groups(report: "Report", ax: Axes | None) -> Axes:
-    """Coverage by group, with counts and 90% intervals; of many groups, the least likely."""
-    level = report.outcomes.levels[0]
-    table, end = report.groups, suffix(level)
-    title = "Coverage by group" + (
-        f" ({_MOST_GROUPS} worst of {len(table):,})" if len(table) > _MOST_GROUPS else ""
+def _groups(evaluation: Evaluation, ax: Axes) -> None:
+    """The main claim by group, with counts and 90% intervals; of many groups, the least likely."""
+    claim, names, parts = evaluation.claim, [], []
+    for grouping, groups in ({ALL: everyone(len(evaluation))} | evaluation.groupings).items():
+        test = ClaimTest(claim, groups)
+        names += [ALL if grouping == ALL else f"{grouping}: {name}" for name in groups.names]
+        parts.append([test.right, test.rows, test.p_values()])
+    right, rows, p = np.hstack(parts)
+    present = np.flatnonzero(rows)
+    shown = np.sort(present[np.argsort(p[present], kind="stable")[:_MOST_GROUPS]])
+    right, rows, places, what = (
+        right[shown],
+        rows[shown],
+        -np.arange(len(shown)),
+        claim.name.capitalize(),
     )
-    table = table.nsmallest(_MOST_GROUPS, f"coverage_pvalue_{end}").sort_index()
-    ax = _axes(ax, title, "Coverage, with its 90% interval", "")
-    rates, rows, places = table[f"coverage_{end}"], table["rows"], -np.arange(len(table))
-    colours = np.where(
-        table[f"coverage_pvalue_{end}"] < SIGNIFICANCE / len(report.groups), _RED, _BLUE
-    )
-    ax.hlines(
-        places, lower_bound(rates * rows, rows), upper_bound(rates * rows, rows), colours.tolist()
-    )
-    ax.scatter(rates, places, c=colours, zorder=3, s=20)
-    ax.axvline(float(level), color=_GREY, ls="--", lw=1)
-    names = [
-        ALL if g == ALL else f"{g}: {n}"
-        for g, n in zip(table["grouping"], table["group"], strict=True)
-    ]
-    ax.set_yticks(
-        places,
-        [f"{_text(name)} (n = {n:,})" for name, n in zip(names, rows, strict=True)],
-        fontsize=8,
-    )
-    ax.set_ylim(-len(table), 1)
+    few = f" ({len(shown)} worst of {len(present):,})" * (len(shown) < len(present))
+    ax.set(title=f"{what} by group{few}", xlabel=f"{what}, with its 90% interval")
+    colours = np.where(p[shown] < SIGNIFICANCE / len(present), _RED, _BLUE).tolist()
+    ax.hlines(places, lower_bound(right, rows), upper_bound(right, rows), colours)
+    ax.scatter(right / rows, places, c=colours, zorder=3, s=20)
+    ax.axvline(float(1 - claim.bound), color=_GREY, ls="--", lw=1)
+    labels = [f"{_text(names[at])} (n = {n:,.0f})" for at, n in zip(shown, rows, strict=True)]
+    ax.set_yticks(places, labels, fontsize=8)
+    ax.set_ylim(-max(len(shown), 1), 1)
     ax.xaxis.set_major_formatter(_percent)
-    return ax
 
 
-def p_values(report: "Report", ax: Axes | None) -> Axes:
+def _p_values(evaluation: Evaluation, ax: Axes) -> None:
     """The histogram of the true labels' smoothed p-values, which is flat under validity."""
-    distance, p = report.metrics["ks_statistic"], report.metrics["ks_pvalue"]
-    title = f"P-values of the true labels (KS {distance:.3f}, p = {p:.2g})"
-    ax = _axes(ax, title, "Smoothed p-value", "Density")
-    ax.hist(
-        report.outcomes.columns["uniform"], 20, range=(0, 1), density=True, color=_BLUE, rwidth=0.92
-    )
+    assert evaluation.outcomes.p_values
+    uniform = evaluation.outcomes.p_values.uniform
+    distance, p = ClaimTest(evaluation.claim).uniformity(uniform)
+    ax.set(title=f"P-values of the true labels (KS {distance:.3f}, p = {p:.2g})")
+    ax.set(xlabel="Smoothed p-value", ylabel="Density")
+    ax.hist(uniform, 20, range=(0, 1), density=True, color=_BLUE, rwidth=0.92)
     ax.axhline(1, color=_GREY, ls="--", lw=1)
-    return ax
 
 
-def sizes(report: "Report", ax: Axes | None) -> Axes:
-    """The spread of interval widths or set sizes."""
-    level, regression = report.outcomes.levels[0], report.predictor.task == "regression"
-    values, what = report.outcomes.at("size", level), "Interval width" if regression else "Set size"
-    finite = values[np.isfinite(values)]
-    note = (
-        f" ({len(values) - len(finite):,} unbounded not shown)" if len(finite) < len(values) else ""
+def _sizes(evaluation: Evaluation, ax: Axes) -> None:
+    """The spread of the answers' sizes."""
+    size = evaluation.outcomes.size
+    assert size
+    finite, what = size.values[np.isfinite(size.values)], size.title or size.words
+    note = f" ({len(evaluation) - len(finite):,} unbounded not shown)" * (
+        len(finite) < len(evaluation)
     )
-    ax = _axes(ax, f"{what} at {suffix(level)}%{note}", what, "Rows")
-    if not regression:
+    ax.set(title=f"{what} at {suffix(evaluation.level)}%{note}", xlabel=what, ylabel="Rows")
+    if finite.dtype.kind != "f":
         ax.bar(*np.unique(finite, return_counts=True), color=_BLUE)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     elif len(finite):
         ax.hist(finite, 40, range=(0, 1.04 * finite.max() or 1), color=_BLUE, rwidth=0.92)
-    return ax
 
 
-def distributions(report: "Report", ax: Axes | None) -> Axes:
-    """The predictive distributions of a few rows, from low to high predictions."""
-    if not isinstance(report.predictor, ConformalRegressor) or report.examples is None:
-        raise ConformalError("Only the report of a regressor has distributions to draw.")
-    ax = _axes(
-        ax, "Example predictive distributions", "Target", "Probability of at most the target"
-    )
-    predictions = report.predictor.predict(report.examples)
-    places = np.unique((np.array([0.1, 0.4, 0.7, 0.95]) * len(predictions)).astype(int))
-    rows = np.argsort(predictions)[places]
-    distribution = report.predictor.predict_distribution(take(report.examples, rows))
-    levels = np.arange(1, 200) / 200
-    curves = np.array([distribution.quantile(level) for level in levels])
-    for prediction, curve in zip(predictions[rows], curves.T, strict=True):
-        if np.isfinite(curve).any():
-            ax.step(curve, levels, where="post", label=figure(prediction))
-    if ax.lines:
-        ax.legend(title="Prediction", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    return ax
+SHARED = {"coverage": _coverage, "groups": _groups, "p_values": _p_values, "sizes": _sizes}
 
 
-REPORT_PLOTS: dict[str, Callable[["Report", Axes | None], Axes]] = {
-    plot.__name__: plot for plot in (coverage, groups, p_values, sizes, distributions)
-}
-
-
-def draw(kind: str, report: "Report", ax: Axes | None) -> Axes:
-    """One of a report's plots, by name."""
-    if kind not in REPORT_PLOTS:
-        raise ConformalError(f"There is no plot {kind!r}. {suggestion(kind, REPORT_PLOTS)}")
-    return REPORT_PLOTS[kind](report, ax)
-
-
-def tradeoff(table: pd.DataFrame, cost: str, level: Fraction, ax: Axes | None) -> Axes:
-    """Each predictor's efficiency against its worst group's coverage."""
-    measure = cost.rpartition("_")[0].replace("_", " ").capitalize()
-    ax = _axes(
-        ax,
-        "Efficiency against coverage",
-        f"{measure} (smaller is better)",
-        "Worst group's coverage",
-    )
-    ax.axhline(float(level), color=_GREY, ls="--", lw=1)
-    columns = (
-        table[name] for name in ("name", cost, f"worst_group_coverage_{suffix(level)}", "refuted")
-    )
-    for name, x, y, refuted in zip(*columns, strict=True):
+def tradeoff(table: pd.DataFrame, evaluation: Evaluation, ax: Axes) -> Axes:
+    """Each predictor's cost against its worst group's rate, under the names of an evaluation."""
+    cost, claim, end = evaluation.outcomes.cost, evaluation.claim, suffix(evaluation.level)
+    ax.set(title=f"Efficiency against {claim.name}", ylabel=f"Worst group's {claim.name}")
+    ax.set(xlabel=f"{cost.words.capitalize()} (smaller is better)")
+    ax.axhline(float(1 - claim.bound), color=_GREY, ls="--", lw=1)
+    columns = ["name", key_of(cost, end), f"worst_group_{claim.name}_{end}", "refuted"]
+    for name, x, y, refuted in table.reindex(columns=columns).to_numpy():
         note = ", refuted" if refuted else "" if np.isfinite(x) else ", unbounded"
         ax.plot(x, y, "x" if refuted else "o", ms=8, label=f" {_text(name)}{note}")
     ax.yaxis.set_major_formatter(_percent)
@@ -191,20 +146,17 @@ def tradeoff(table: pd.DataFrame, cost: str, level: Fraction, ax: Axes | None) -
     return ax
 
 
-def timeline(history: pd.DataFrame, level: Fraction, ax: Axes | None) -> Axes:
-    """The coverage of each checked batch, against the rows seen so far."""
-    ax = _axes(
-        ax, "Coverage over time", "Rows checked", "Coverage of the batch, with its 90% interval"
-    )
-    rows: Any = history["rows"]
-    covered, colours = history["coverage"] * rows, np.where(history["alarm"], _RED, _BLUE).tolist()
-    ax.axhline(float(level), color=_GREY, ls="--", lw=1)
-    ax.vlines(
-        rows.cumsum(), lower_bound(covered, rows), upper_bound(covered, rows), colours, alpha=0.5
-    )
-    for alarm, part in history.groupby("alarm"):
-        label, colour = ("Alarm", _RED) if alarm else ("No alarm", _BLUE)
-        ax.plot(rows.cumsum()[part.index], part["coverage"], "o", color=colour, ms=5, label=label)
+def timeline(history: pd.DataFrame, claim: Claim, ax: Axes) -> Axes:
+    """The claim's rate in each checked batch, against the rows seen so far."""
+    ax.set(title=f"{claim.name.capitalize()} over time", xlabel="Rows checked")
+    ax.set(ylabel=f"{claim.name.capitalize()} of the batch, with its 90% interval")
+    rows, rates, alarms = (history[name].to_numpy() for name in ("rows", "coverage", "alarm"))
+    bounds = lower_bound(rates * rows, rows), upper_bound(rates * rows, rows)
+    ax.axhline(float(1 - claim.bound), color=_GREY, ls="--", lw=1)
+    ax.vlines(rows.cumsum(), *bounds, np.where(alarms, _RED, _BLUE).tolist(), alpha=0.5)
+    for at, label, colour in ((~alarms, "No alarm", _BLUE), (alarms, "Alarm", _RED)):
+        if at.any():
+            ax.plot(rows.cumsum()[at], rates[at], "o", color=colour, ms=5, label=label)
     ax.set_xlim(left=0)
     ax.yaxis.set_major_formatter(_percent)
     ax.legend(frameon=False)

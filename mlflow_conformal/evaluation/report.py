@@ -3,20 +3,23 @@
 import hashlib
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.core.arrays import Array, Seed
-from mlflow_conformal.core.errors import count
-from mlflow_conformal.core.table import take
+from mlflow_conformal.core.assumptions import as_lines, as_table
+from mlflow_conformal.core.checks import suffix
+from mlflow_conformal.core.contracts import Request
+from mlflow_conformal.core.errors import ConformalError, count, suggestion
+from mlflow_conformal.core.types import Array, PerRow, Seed, TableLike
 from mlflow_conformal.evaluation import diagnostics, metrics
 from mlflow_conformal.evaluation.display import Displayed
-from mlflow_conformal.evaluation.outcomes import Outcomes, as_levels, observe, suffix
+from mlflow_conformal.evaluation.grouping import GroupsLike
+from mlflow_conformal.evaluation.observation import Evaluation, as_levels, observe
 from mlflow_conformal.evaluation.premises import independence_of, warn_of_seen_rows
-from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
-from mlflow_conformal.premises.assumptions import as_lines, as_table
+from mlflow_conformal.inputs.table import take
+from mlflow_conformal.predictors.base import Predictor
 from mlflow_conformal.premises.sample import Sample
 
 if TYPE_CHECKING:
@@ -35,27 +38,31 @@ class Report(Displayed):
 
     Attributes
     ----------
-    metrics
+    metrics : dict
         Numbers by key, such as ``coverage_90``.
-    groups
-        A table with a row for each Mondrian category, class and requested group.
-    examples
-        A few of the rows, for plots.
+    predictor : Predictor
+        A copy of the predictor, as it was when it was measured.
+
+    Examples
+    --------
+    >>> mc.evaluate(predictor, X_test, y_test).groups[["group", "rows"]]
+      group  rows
+    0   all  1000
     """
 
-    def __init__(self, outcomes: Outcomes, examples: Any = None) -> None:
-        self.outcomes = outcomes
-        self.predictor = outcomes.predictor
-        self.examples = examples
-        self.metrics: dict[str, float] = metrics.overall(outcomes)
+    def __init__(self, evaluation: Evaluation) -> None:
+        self.evaluation, self.predictor = evaluation, evaluation.predictor
+        self.metrics: dict[str, float] = metrics.overall(evaluation)
+        data = evaluation.sample.rows.preview().data
+        self._examples = take(data, np.arange(0, data.shape[0], -(-data.shape[0] // _EXAMPLES)))
 
     def __len__(self) -> int:
-        return len(self.outcomes)
+        return len(self.evaluation)
 
     @cached_property
     def groups(self) -> pd.DataFrame:
-        """See the class's attributes."""
-        return metrics.by_group(self.outcomes)
+        """A table with a row for each Mondrian category, class and requested group."""
+        return metrics.by_group(self.evaluation)
 
     @property
     def calibration_id(self) -> str:
@@ -65,7 +72,7 @@ class Report(Displayed):
     @cached_property
     def assumptions(self) -> pd.DataFrame:
         """The premises of the predictor's guarantee, and that of these figures."""
-        own = as_table([independence_of(self.outcomes)])
+        own = as_table([independence_of(self.evaluation)])
         return pd.concat([self.predictor.assumptions, own], ignore_index=True)
 
     @property
@@ -78,25 +85,59 @@ class Report(Displayed):
         """The metrics that can be logged."""
         return {name: value for name, value in self.metrics.items() if np.isfinite(value)}
 
-    def worst_slab_coverage(self, X: Any, **options: Any) -> float:
-        """Coverage at the first level in the worst slab of ``X``, the evaluated rows."""
-        covered = self.outcomes.at("covered", self.outcomes.levels[0])
-        return diagnostics.worst_slab_coverage(X, covered, **options)
+    def worst_slab_coverage(self, X: TableLike, **options: int | float) -> float:
+        """Find where coverage at the first level is worst.
+
+        Parameters
+        ----------
+        X : table of shape (n, n_features)
+            The rows that were evaluated.
+        **options
+            Those of `worst_slab_coverage`.
+
+        Returns
+        -------
+        float
+            The coverage in that slab.
+        """
+        return diagnostics.worst_slab_coverage(X, ~self.evaluation.claim.loss, **options)  # type: ignore[arg-type]
 
     @property
     def plot_kinds(self) -> list[str]:
         """What ``plot`` can draw."""
-        regression = self.predictor.task == "regression" and self.examples is not None
-        return ["coverage", "groups", "p_values", "sizes", *["distributions"] * regression]
+        outcomes = self.evaluation.outcomes
+        needs = {"coverage": outcomes.p_values, "groups": True, "p_values": outcomes.p_values}
+        shared = [kind for kind, has in (needs | {"sizes": outcomes.size}).items() if has]
+        return [*shared, *self.predictor.plots()]
 
     def plot(self, kind: str = "coverage", ax: "Axes | None" = None) -> "Axes":
-        """Draw ``coverage``, ``groups``, ``p_values``, ``sizes`` or ``distributions``."""
+        """Draw one of ``plot_kinds``.
+
+        Parameters
+        ----------
+        kind : str, default="coverage"
+            Or ``"groups"``, ``"p_values"``, ``"sizes"``, and a regressor's ``"distributions"``.
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default in a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            With the plot.
+        """
         from mlflow_conformal.evaluation import plots
 
-        return plots.draw(kind, self, ax)
+        if kind not in self.plot_kinds:
+            raise ConformalError(f"There is no plot {kind!r}. {suggestion(kind, self.plot_kinds)}")
+        ax = plots.axes(ax)
+        if kind in self.predictor.plots():
+            self.predictor.plots()[kind](self._examples, ax)
+        else:
+            plots.SHARED[kind](self.evaluation, ax)
+        return ax
 
     def blocks(self) -> list[str | pd.DataFrame]:
-        ends = [f"_{suffix(level)}" for level in self.outcomes.levels]
+        ends = [f"_{suffix(level)}" for level in self.evaluation.by_level]
         names = dict.fromkeys(
             key.removesuffix(end) for key in self.metrics for end in ends if key.endswith(end)
         )
@@ -113,28 +154,31 @@ class Report(Displayed):
             f"Guarantee: {self.predictor.guarantee.statement}",
             *as_lines(self.assumptions),
             by_level,
-            pd.DataFrame([rest]),
-            *self.group_blocks(),
+            *([pd.DataFrame([rest])] if rest else []),
+            *group_blocks(self),
         ]
 
-    def group_blocks(self) -> list[pd.DataFrame]:
-        """The main columns of ``groups`` at the first level, if there are groups."""
-        end = suffix(self.outcomes.levels[0])
-        size = "mean_width" if self.predictor.task == "regression" else "mean_set_size"
-        shown = ["grouping", "group", "rows", f"coverage_{end}", f"{size}_{end}"]
-        return [self.groups[shown].iloc[1:]] if self.outcomes.groupings else []
+
+def group_blocks(report: Report) -> list[pd.DataFrame]:
+    """The main columns of ``groups`` at the first level, if there are groups."""
+    outcomes, end = report.evaluation.outcomes, suffix(report.evaluation.level)
+    shown = [f"{claim.name}_{end}" for claim in outcomes.claims]
+    shown.append(metrics.key_of(outcomes.size or outcomes.cost, end))
+    if not report.evaluation.groupings:
+        return []
+    return [report.groups.filter(["grouping", "group", "rows", *shown]).iloc[1:]]
 
 
 def evaluate(
-    predictor: ConformalPredictor[Any],
-    X: Any,
-    y: Any,
+    predictor: Predictor,
+    X: TableLike,
+    y: PerRow,
     confidence: float | Sequence[float] = 0.9,
-    groups: Any = None,
+    groups: GroupsLike = None,
     smoothing: bool = False,
     random_state: Seed = 0,
-    time: Any = None,
-    entity: Any = None,
+    time: PerRow = None,
+    entity: PerRow = None,
     independent: bool = False,
     unseen: bool = False,
 ) -> Report:
@@ -142,39 +186,36 @@ def evaluate(
 
     Parameters
     ----------
-    predictor
+    predictor : Predictor
         A calibrated predictor.
-    X, y
-        Rows that it has not seen. ``y`` may name a column, and must for a Spark DataFrame.
-    confidence
+    X : table of shape (n, n_features)
+        Rows that it has not seen.
+    y : array-like of shape (n,), or str
+        Their targets, or the name of that column, which Spark needs.
+    confidence : float or sequence of float, default=0.9
         One level or several.
-    groups
+    groups : str, list, array-like of shape (n,) or dict, optional
         Columns to report by: a name or a list of names; one label a row; or a dict of these.
-    smoothing
+    smoothing : bool, default=False
         Judge a classifier's smoothed sets.
-    random_state
+    random_state : int or Generator, default=0
         The seed of the smoothed p-values.
     time, entity, independent, unseen
         As for ``calibrate``; by default the columns that it named. The metrics then have the
         coverage of the latest quarter of the rows, or of the average entity.
 
+    Returns
+    -------
+    Report
+        The figures, overall and by group.
+
     Examples
     --------
-    >>> from mlflow_conformal import Column, ConformalRegressor
-    >>> rng = np.random.default_rng(0)
-    >>> h = rng.normal(size=4000)
-    >>> y = h + rng.normal(size=4000)
-    >>> cp = ConformalRegressor(Column("h")).calibrate({"h": h[:2000]}, y[:2000])
-    >>> round(evaluate(cp, {"h": h[2000:]}, y[2000:]).metrics["coverage_90"], 1)
+    >>> round(mc.evaluate(predictor, X_test, y_test).metrics["coverage_90"], 1)
     0.9
     """
-    rows, levels = Sample.of(X, y, time, entity, independent, unseen), as_levels(confidence)
-    [outcomes] = observe([as_predictor(predictor)], rows, levels, groups, smoothing, random_state)
-    warn_of_seen_rows(outcomes)
-    return Report(outcomes, examples_of(rows))
-
-
-def examples_of(sample: Sample) -> Any:
-    """A copy of a few rows, evenly spaced."""
-    data = sample.rows.preview().data
-    return take(data, np.arange(0, data.shape[0], -(-data.shape[0] // _EXAMPLES)))
+    sample, levels = Sample.of(X, y, time, entity, independent, unseen), as_levels(confidence)
+    request = Request(levels[0], {"smoothing": smoothing}, random_state)
+    [evaluation] = observe([predictor], sample, levels, groups, request)
+    warn_of_seen_rows(evaluation)
+    return Report(evaluation)

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 import pandas as pd
 
 from mlflow_conformal.core.categories import spell
-from mlflow_conformal.core.columns import ColumnType
-from mlflow_conformal.core.spelling import GAP_WORDS, tidied
-from mlflow_conformal.core.times import refuse_mixed_zones
 from mlflow_conformal.files.dates import DateReader, look_like_dates
 from mlflow_conformal.files.numbers import NumberReader, UndecidedError, normalised
+from mlflow_conformal.inputs.columns import ColumnType
+from mlflow_conformal.inputs.spelling import GAP_WORDS, tidied
+from mlflow_conformal.inputs.times import refuse_mixed_zones
 
 _TRUTH = {"true": True, "false": False}
 _DATED = ("datetime", "date")
 
 
-class Typist:
+class ColumnParser:
     """Types the chunks of one file: ``known`` columns as the model has them, others by content."""
 
     def __init__(

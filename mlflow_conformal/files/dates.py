@@ -7,7 +7,7 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.times import has_zones
+from mlflow_conformal.inputs.times import has_zones
 
 _DATE = (
     r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}"

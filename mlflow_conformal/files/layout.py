@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from mlflow_conformal.core.errors import ConformalError, listing
-from mlflow_conformal.core.spelling import tidied
+from mlflow_conformal.inputs.spelling import tidied
 
 _SEPARATORS = ",;\t|"
 _ROWS = 60

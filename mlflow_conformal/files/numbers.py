@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyarrow import compute
 
 from mlflow_conformal.core.errors import ConformalError, count, listing
-from mlflow_conformal.core.spelling import GAP_WORDS
+from mlflow_conformal.inputs.spelling import GAP_WORDS
 
 _GAPS = {word.lower() for word in GAP_WORDS} | {"?", "-", "–", "—", ".", "n.a."}
 _NUMBER = {

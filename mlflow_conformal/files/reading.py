@@ -14,12 +14,19 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv, parquet
 
-from mlflow_conformal.core.columns import ColumnType
-from mlflow_conformal.core.errors import ConformalError, blaming, count, listing, suggestion
-from mlflow_conformal.files.cells import Typist
+from mlflow_conformal.core.errors import (
+    ConformalError,
+    as_conformal_error,
+    count,
+    listing,
+    suggestion,
+)
+from mlflow_conformal.core.types import ColumnName
+from mlflow_conformal.files.cells import ColumnParser
 from mlflow_conformal.files.dates import DateReader
 from mlflow_conformal.files.layout import find_header, find_layout, name_columns
 from mlflow_conformal.files.numbers import NumberReader
+from mlflow_conformal.inputs.columns import ColumnType
 
 _SAMPLE_BYTES = 2**20
 _BLOCK_BYTES = 2**22
@@ -92,24 +99,24 @@ class Reader:
 
     def _tables(self, path: Path, whole: bool) -> Iterator[pd.DataFrame]:
         kind, _ = format_of(path)
-        typist = Typist(
+        parser = ColumnParser(
             self.types, NumberReader(self.decimal), DateReader(self.date_format), self.infer_dates
         )
         sources = {"parquet": self._parquet, "jsonl": self._json_lines, "excel": self._excel}
         try:
-            with blaming("Reading it"):
-                raw = sources[kind](path) if kind in sources else self._delimited(path, typist)
+            with as_conformal_error("Reading it"):
+                raw = sources[kind](path) if kind in sources else self._delimited(path, parser)
                 for chunk in [pd.concat(raw, ignore_index=kind in TYPED_FORMATS)] if whole else raw:
                     copies = {COPY + name: chunk[name] for name in self.copied}
                     if kind == "jsonl":  # Its cells are Python's, until now.
                         copies = {name: _json_text(column) for name, column in copies.items()}
                         chunk = pd.DataFrame(chunk.to_dict("list"), chunk.index)
-                    typed = typist.touch_up(chunk) if kind in TYPED_FORMATS else typist.type(chunk)
+                    typed = parser.touch_up(chunk) if kind in TYPED_FORMATS else parser.type(chunk)
                     yield typed.assign(**copies).reset_index(drop=True)
         except ConformalError as error:
             raise ConformalError(f"{path}: {error}") from error
 
-    def _names(self, header: Sequence[Any]) -> dict[int, str]:
+    def _names(self, header: Sequence[ColumnName]) -> dict[int, str]:
         names = name_columns(
             [str(name) for name in header], {*self.required, *self.types, *self.also}
         )
@@ -124,7 +131,7 @@ class Reader:
             k: name for k, name in names.items() if name in self.required or not self.only_required
         }
 
-    def _delimited(self, path: Path, typist: Typist) -> Iterator[pd.DataFrame]:
+    def _delimited(self, path: Path, parser: ColumnParser) -> Iterator[pd.DataFrame]:
         compression = format_of(path)[1]
         with pa.input_stream(path, compression) as stream:
             sample = stream.read(_SAMPLE_BYTES)
@@ -132,7 +139,7 @@ class Reader:
         layout = find_layout(sample.decode(encoding, "ignore").lstrip("\ufeff"), self.required)
         names, width = self._names(layout.header), len(layout.header)
         if layout.separator == ";":  # Where commas are decimal, 1.234 may be a thousand.
-            typist.numbers.usual = None
+            parser.numbers.usual = None
         ragged = []
 
         def skip_if_blank(row: Any) -> str:
@@ -257,7 +264,7 @@ def _json_text(column: pd.Series) -> pd.Series:
     ).astype(_TEXT)
 
 
-def _as_text(cell: Any) -> str:
+def _as_text(cell: object) -> str:
     """A spreadsheet cell as text. Four decimals or more leave no doubt about the decimal mark."""
     text = str(cell)
     return (

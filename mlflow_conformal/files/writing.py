@@ -12,8 +12,10 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import compute, csv, parquet
 
+from mlflow_conformal.core.categories import spell
+from mlflow_conformal.core.contracts import Field, Request
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.sources import Columns
+from mlflow_conformal.core.types import Array
 from mlflow_conformal.files.reading import format_of
 
 _FORMATS = ("csv", "tsv", "parquet", "jsonl")
@@ -21,26 +23,27 @@ _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _SIGNED_NUMBER = r"^[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$"
 
 
-def flatten(reply: Columns, headings: dict[str, Sequence[str]], kept: pd.DataFrame) -> pa.Table:
+def flatten(
+    fields: Sequence[Field], request: Request, reply: dict[str, Array], kept: pd.DataFrame
+) -> pa.Table:
     """The kept columns, then the reply with a column for each entry of its lists."""
-    columns: dict[str, Any] = {}
-    for name, values in reply.items():
-        if name == "prediction_set":
-            labels = np.array(
-                [heading.removeprefix("in_set_") for heading in headings[name]], object
-            )
-            lists = pa.ListArray.from_arrays(
-                np.append(0, values.sum(axis=1).cumsum()), _text(labels[values.nonzero()[1]])
-            )
-            columns[name] = compute.binary_join(lists, "|")
-        parts = zip(headings[name], values.T, strict=True) if values.ndim == 2 else [(name, values)]
+    columns: dict[str, pa.Array] = {}
+    for field in fields:
+        values = reply[field.name]
+        if field.labels is not None and field.dtype is bool:
+            labels = np.array([spell(label) for label in field.entries(request)], object)
+            ends, members = np.append(0, values.sum(axis=1).cumsum()), labels[values.nonzero()[1]]
+            lists = pa.ListArray.from_arrays(ends, _text(members))
+            columns[field.name] = compute.binary_join(lists, "|")
+        parts = (
+            zip(field.headings(request), values.T, strict=True)
+            if field.per
+            else [(field.name, values)]
+        )
         for heading, part in parts:
             gaps = ~np.isfinite(part) if part.dtype.kind == "f" else None
-            columns[heading] = (
-                _text(part)
-                if name in ("category", "status", "calibration_id")
-                else pa.array(part, mask=gaps)
-            )
+            may_be_blank = field.dtype is str and field.nullable
+            columns[heading] = _text(part) if may_be_blank else pa.array(part, mask=gaps)
     clashes = columns.keys() & set(kept.columns)
     own = {
         f"input_{name}" if name in clashes else name: pa.array(kept[name], from_pandas=True)

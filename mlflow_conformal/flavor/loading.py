@@ -9,13 +9,13 @@ import yaml
 from mlflow.models import Model
 
 from mlflow_conformal.core.checks import as_level
-from mlflow_conformal.core.errors import ConformalError, blaming
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error
 from mlflow_conformal.flavor import FLAVOR_NAME
 from mlflow_conformal.flavor.connection import require_server
-from mlflow_conformal.flavor.serving import ServedPredictor
-from mlflow_conformal.models.code import Code, take_off_path
-from mlflow_conformal.models.files import Files, local_path
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.flavor.serving import ServedPredictor, ServingOptions
+from mlflow_conformal.predictors.base import Predictor
+from mlflow_conformal.shipping.code import Code, take_off_path
+from mlflow_conformal.shipping.files import Files, local_path
 from mlflow_conformal.storage import archive
 
 
@@ -37,7 +37,7 @@ class Loaded:
         return self.code.paths
 
     @property
-    def predictor(self) -> ConformalPredictor[Any]:
+    def predictor(self) -> Predictor:
         """The predictor."""
         return self.served.predictor
 
@@ -48,7 +48,7 @@ def load(model_uri: str | os.PathLike[str], dst_path: str | None = None) -> Load
     if uri.startswith(("models:", "runs:", "mlflow-artifacts:")):
         require_server()
     path = local_path(uri) if dst_path is None else None
-    with blaming(f"Fetching the model {uri!r}"):
+    with as_conformal_error(f"Fetching the model {uri!r}"):
         files = Files.fetch(uri, dst_path) if path is None else Files(path.resolve(strict=True))
     with files.unless_failing():
         metadata = _metadata(files.path, uri)
@@ -73,25 +73,43 @@ def load_for_pyfunc(data: Path, config: dict[str, Any]) -> ServedPredictor:
 def _metadata(folder: Path, uri: str) -> Model:
     if not (folder / "MLmodel").is_file():
         raise ConformalError(f"{uri} is not an MLflow model: its MLmodel file is missing.")
-    with blaming(f"Reading the MLmodel file of {uri}"):  # Model.load takes a path for a URI.
+    with as_conformal_error(
+        f"Reading the MLmodel file of {uri}"
+    ):  # Model.load takes a path for a URI.
         metadata = Model.from_dict(yaml.safe_load((folder / "MLmodel").read_bytes()))
     if FLAVOR_NAME not in metadata.flavors:
         raise NotConformalError(f"{uri} is not a conformal model. Calibrate it first.")
     return metadata
 
 
-def _served(data: Path, code: Code, confidence: Any = None) -> ServedPredictor:
+def _served(data: Path, code: Code, confidence: object = None) -> ServedPredictor:
     predictor, options = archive.read(data, code)
     if confidence is not None:
         options["confidence"] = float(as_level(confidence))
-    predictor.confidence_ = options["confidence"]
-    predictor.ledger.tables  # noqa: B018 - sorts now, not in the first request
-    return ServedPredictor(predictor, options)
+    predictor.calibration_.confidence = options["confidence"]
+    predictor.calibration_.warm_up()
+    return ServedPredictor(predictor, ServingOptions(**options))
 
 
-def load_model(model_uri: str | os.PathLike[str], dst_path: str | None = None) -> Any:
-    """The `ConformalRegressor` or `ConformalClassifier` saved at a path or MLflow URI.
+def load_model(model_uri: str | os.PathLike[str], dst_path: str | None = None) -> Predictor:
+    """Load a saved predictor. Most hold pickled objects: load only those that you trust.
 
-    Like other MLflow models, most hold pickled objects: load only those that you trust.
+    Parameters
+    ----------
+    model_uri : str or path
+        A folder, or any MLflow model URI.
+    dst_path : str, optional
+        A folder to download into; by default a temporary one.
+
+    Returns
+    -------
+    Predictor
+        Of the class that was saved, such as `ConformalRegressor`.
+
+    Examples
+    --------
+    >>> mc.save_model(predictor, "model")
+    >>> mc.load_model("model").predict_interval(X_test).shape
+    (1000, 2)
     """
     return load(model_uri, dst_path).predictor

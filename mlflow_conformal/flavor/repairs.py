@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.columns import ColumnType
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.spelling import GAP_WORDS
-from mlflow_conformal.core.table import Schema, Table
-from mlflow_conformal.core.times import SESSION_ZONES
+from mlflow_conformal.core.types import Array, TableLike
+from mlflow_conformal.inputs.columns import ColumnType
+from mlflow_conformal.inputs.spelling import GAP_WORDS
+from mlflow_conformal.inputs.table import Schema, Table
+from mlflow_conformal.inputs.times import SESSION_ZONES
 
 # How MLflow spells Arrow's gaps. No CSV request can hold it, so it is a gap beyond doubt.
 SPELT_GAP = "<NA>"
@@ -46,7 +46,7 @@ class Repairs:
         flat = bool(columns) and all(column.kind != "other" for column in columns)
         self._may_be_nested = flat and (len(columns) == 1 or not schema.numeric)
 
-    def rows(self, X: Any) -> Any:
+    def rows(self, X: TableLike) -> TableLike:
         """The request with one row for each that was sent."""
         if not isinstance(X, pd.DataFrame):
             return X
@@ -60,7 +60,7 @@ class Repairs:
             return _unnested(X)
         return X
 
-    def table(self, X: Any) -> Table:
+    def table(self, X: TableLike) -> Table:
         """The checked rows, with Spark's times as instants and spelt-out gaps as gaps."""
         if self._zoned and isinstance(X, pd.DataFrame) and (task := _spark_task()):
             # Spark passes the setting on only if it was made. Its default is the machine's zone.
@@ -73,7 +73,7 @@ class Repairs:
                 table = table.with_column(name, cells.astype(object).replace(SPELT_GAP, None))
         return table
 
-    def doubts(self, X: Any) -> Iterator[tuple[Any, list[str], Array]]:
+    def doubts(self, X: TableLike) -> Iterator[tuple[Any, list[str], Array]]:
         """Each column whose gaps may be words that a CSV request lost, the words, and the rows."""
         if not self._lost or not isinstance(X, pd.DataFrame):
             return

@@ -4,6 +4,7 @@ import os
 import stat
 import tempfile
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,15 @@ import mlflow
 from mlflow.models import Model
 
 from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.contracts import CONFIDENCE
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.types import TableLike
 from mlflow_conformal.flavor import FLAVOR_NAME
-from mlflow_conformal.flavor.replies import MISTAKES
 from mlflow_conformal.flavor.requirements import requirements
+from mlflow_conformal.flavor.serving import ServingOptions
 from mlflow_conformal.flavor.signature import signature_of
-from mlflow_conformal.models.code import digest
-from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
+from mlflow_conformal.predictors.base import Predictor, as_predictor
+from mlflow_conformal.shipping.code import digest
 from mlflow_conformal.storage import archive
 from mlflow_conformal.storage.migrations import FORMAT_VERSION
 
@@ -28,13 +31,13 @@ _UV_FILES = ("uv.lock", "pyproject.toml", ".python-version")
 
 
 def save_model(
-    predictor: ConformalPredictor[Any],
+    predictor: Predictor,
     path: str | os.PathLike[str],
     confidence: float | None = None,
     threshold_column: str | None = None,
     *,
     input_schema: bool | None = None,
-    input_example: Any = None,
+    input_example: TableLike = None,
     code_paths: Sequence[str | os.PathLike[str]] | None = None,
     pip_requirements: Sequence[str] | None = None,
     extra_pip_requirements: Sequence[str] | None = None,
@@ -45,29 +48,37 @@ def save_model(
 
     Parameters
     ----------
-    predictor, path
-        What to save, and where.
-    confidence
+    predictor : Predictor
+        A calibrated predictor.
+    path : str or path
+        A folder that is empty or does not exist.
+    confidence : float, optional
         The level of requests that name none: 0.9, or that at which the predictor was served, or
         for which `auto_calibrate` chose the method or a stream adapted it.
-    threshold_column
+    threshold_column : str, optional
         An input column of per-row thresholds, answered first in ``p_below`` and ``p_above``.
-    input_schema
+    input_schema : bool, optional
         Whether the signature declares the input. By default it does, except for arrays and for
         more than 16 columns that are all numeric, which are served faster without.
     input_example, code_paths, pip_requirements, extra_pip_requirements, metadata, mlflow_model
         As in MLflow's own flavours. Requirements are lists of strings.
+
+    Examples
+    --------
+    >>> mc.save_model(predictor, "cautious", confidence=0.99)
+    >>> float(mc.describe(mc.load_model("cautious")).confidence)
+    0.99
     """
-    default = as_predictor(predictor).default_confidence
+    default = as_predictor(predictor).calibration_.confidence
     if isinstance(pip_requirements, str) or isinstance(extra_pip_requirements, str):
         raise ConformalError("Give requirements as a list of strings, such as ['rdkit==2024.9.6'].")
-    options: dict[str, Any] = {
-        "confidence": float(as_level(default if confidence is None else confidence)),
-        "threshold_column": threshold_column,
-        "input_schema": input_schema,
-        "pip_requirements": None if pip_requirements is None else list(pip_requirements),
-        "extra_pip_requirements": list(extra_pip_requirements or ()),
-    }
+    options = ServingOptions(
+        float(as_level(default if confidence is None else confidence)),
+        threshold_column,
+        input_schema,
+        None if pip_requirements is None else list(pip_requirements),
+        list(extra_pip_requirements or ()),
+    )
     target, shipped = Path(path).absolute(), [Path(one) for one in code_paths or ()]
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise ConformalError(f"{path} exists and is not empty. Save to a new folder.")
@@ -85,8 +96,8 @@ def save_model(
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as staging:
         data, whole = Path(staging, DATA), Path(staging, "model")
         data.parent.mkdir()
-        needs = archive.write(predictor, data, options, shipped)
-        extra = options["extra_pip_requirements"]
+        needs = archive.write(predictor, data, asdict(options), shipped)
+        extra = options.extra_pip_requirements
         mlflow.pyfunc.save_model(
             str(whole),
             loader_module=f"{PACKAGE.name}.flavor",
@@ -96,7 +107,7 @@ def save_model(
             if pip_requirements is None
             else [*pip_requirements, *extra],
             # MLflow drops keys that are not declared, so the likely slips are, to be refused.
-            model_config={"confidence": options["confidence"]} | dict.fromkeys(MISTAKES),
+            model_config={"confidence": options.confidence} | dict.fromkeys(CONFIDENCE.slips),
             input_example=input_example,
             metadata=metadata,
             mlflow_model=model,

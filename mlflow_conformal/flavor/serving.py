@@ -1,66 +1,75 @@
 """The object behind ``mlflow.pyfunc``. It keeps no state between requests."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from mlflow.exceptions import MlflowException
 
-from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.checks import as_finite
+from mlflow_conformal.core.contracts import Request
 from mlflow_conformal.core.errors import ConformalError, count, listing
-from mlflow_conformal.core.sources import Columns
-from mlflow_conformal.core.table import Table
+from mlflow_conformal.core.types import Array, ColumnName, TableLike
 from mlflow_conformal.flavor.repairs import SPELT_GAP, Repairs
-from mlflow_conformal.flavor.replies import Question, answer
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.flavor.replies import as_cells, reply_arrays
+from mlflow_conformal.inputs.table import Table
+from mlflow_conformal.predictors.base import Predictor
 
 
 class RequestError(MlflowException, ConformalError):
     """Bad input, in the form that MLflow's server turns into a 400 with our message."""
 
 
+@dataclass(frozen=True)
+class ServingOptions:
+    """What a predictor is saved with. See `save_model`."""
+
+    confidence: float
+    threshold_column: str | None = None
+    input_schema: bool | None = None
+    pip_requirements: list[str] | None = None
+    extra_pip_requirements: list[str] = field(default_factory=list)
+
+
 class ServedPredictor:
     """A predictor with the options that it was saved with."""
 
-    def __init__(self, predictor: ConformalPredictor[Any], options: dict[str, Any]) -> None:
-        self.predictor = predictor
-        self.options = options
-        self.confidence: float = options["confidence"]
-        self.threshold_column: str | None = options["threshold_column"]
+    def __init__(self, predictor: Predictor, options: ServingOptions) -> None:
+        self.predictor, self.options = predictor, options
+        self.params, self.fields = predictor.params(), predictor.fields()
         self._repairs = Repairs(predictor.schema)
 
-    def get_raw_model(self) -> ConformalPredictor[Any]:
+    def get_raw_model(self) -> Predictor:
         """The predictor, for ``PyFuncModel.get_raw_model``."""
         return self.predictor
 
-    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
+    def predict(self, model_input: TableLike, params: dict[str, Any] | None = None) -> pd.DataFrame:
         """Answer a request."""
         try:
-            question, X = self.question(params or {}), self._repairs.rows(model_input)
+            request, X = self.request(params or {}), self._repairs.rows(model_input)
             table = self._repairs.table(X)
             for name, words, rows in self._repairs.doubts(X):
-                self._refuse_doubt(table.take(np.flatnonzero(rows)), name, words, question)
-            reply = self._answer(table, question)
+                self._refuse_doubt(table.take(np.flatnonzero(rows)), name, words, request)
+            reply = self.reply(table, request)
         except ConformalError as error:
             raise RequestError.invalid_parameter_value(str(error)) from error
-        columns = {name: self._cells(name, values) for name, values in reply.items()}
+        columns = {one.name: as_cells(one, reply[one.name]) for one in self.fields}
         index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
         frame = pd.DataFrame(columns, index, copy=False)
         # Objects are quicker to encode than pandas' own text.
         frame.columns = pd.Index(list(columns), dtype=object)
         return frame
 
-    def _refuse_doubt(self, gaps: Table, name: Any, words: list[str], question: Question) -> None:
+    def _refuse_doubt(
+        self, gaps: Table, name: ColumnName, words: list[str], request: Request
+    ) -> None:
         """Raise unless these rows get one answer, whether they hold gaps or any of the words."""
-        question = replace(question, smoothing=False)
+        request = replace(request, seed=np.random.SeedSequence(0))
         with suppress(ConformalError):
             first, *others = (
-                self._answer(gaps.with_column(name, np.full(len(gaps), cell, object)), question)
+                self.reply(gaps.with_column(name, np.full(len(gaps), cell, object)), request)
                 for cell in (None, *words)
             )
             if all(np.array_equal(first[key], other[key]) for other in others for key in first):
@@ -71,34 +80,17 @@ class ServedPredictor:
             f"{SPELT_GAP!r} for a value that is really missing."
         )
 
-    def _cells(self, name: str, values: Array) -> Any:
-        """A column with one cell a row, and gaps for infinities, which strict JSON lacks."""
-        finite = np.isfinite(values) if values.dtype.kind == "f" else np.True_
-        if values.ndim == 1:
-            return values if finite.all() else pd.arrays.FloatingArray(values.copy(), ~finite)
-        classes = getattr(self.predictor, "classes_", np.zeros(0))
-        cells: Iterable[Any]
-        if name == "prediction_set":
-            kept, ends = classes[values.nonzero()[1]].tolist(), values.sum(axis=1).cumsum().tolist()
-            cells = (kept[start:end] for start, end in pairwise([0, *ends]))
-        elif name == "p_values":
-            keys = [str(label) for label in classes.tolist()]
-            cells = (dict(zip(keys, row, strict=True)) for row in values.tolist())
-        else:
-            cells = (values if finite.all() else np.where(finite, values, np.array(None))).tolist()
-        return np.fromiter(cells, object, len(values))
+    def request(self, params: Mapping[str, object]) -> Request:
+        """Check a request's params. A column of thresholds comes before those that it lists."""
+        request, column = (
+            Request.of(self.params, params, self.options.confidence),
+            self.options.threshold_column,
+        )
+        if column is None:
+            return request
+        thresholds = [column, *request.params["thresholds"]]
+        return replace(request, params={**request.params, "thresholds": thresholds})
 
-    def question(self, params: dict[str, Any]) -> Question:
-        """Check a request's params."""
-        return Question.of(params, self.confidence, self.predictor.task)
-
-    def reply(self, X: Any, question: Question) -> Columns:
-        """The reply to checked params."""
-        return self._answer(self.predictor.schema.read(X), question)
-
-    def _answer(self, table: Table, question: Question) -> Columns:
-        own = None
-        if self.threshold_column is not None:
-            values = table.column(self.threshold_column) if len(table) else np.zeros(0)
-            own = as_finite(values, f"Column {self.threshold_column!r}")
-        return answer(self.predictor, table, question, own)
+    def reply(self, table: Table, request: Request) -> dict[str, Array]:
+        """The reply to checked rows and params."""
+        return reply_arrays(self.predictor, self.fields, table, request)

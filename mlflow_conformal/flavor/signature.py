@@ -9,47 +9,45 @@ from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema, Tens
 from mlflow.types.schema import AnyType, Array, Map
 from packaging.version import Version
 
-from mlflow_conformal.core.columns import ColumnType
+from mlflow_conformal.core.contracts import Field
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.flavor.replies import MISTAKES
-from mlflow_conformal.predictors.base import ConformalPredictor
-from mlflow_conformal.predictors.classifier import ConformalClassifier
+from mlflow_conformal.inputs.columns import ColumnType
+from mlflow_conformal.predictors.base import Predictor
 
 # MLflow checks each named column in each request, which past this width outweighs the model.
 _NARROW = 16
 # Older releases refuse CSV under AnyType, and can mix up rows if only some columns have it.
 _ANY_TYPE_WORKS = Version(mlflow.__version__).release >= (3, 19)
-_LABEL_TYPES = {bool: DataType.boolean, int: DataType.long, float: DataType.double}
+_TYPES = {bool: DataType.boolean, int: DataType.long, float: DataType.double}
 
 
 def signature_of(
-    predictor: ConformalPredictor[Any],
+    predictor: Predictor,
     threshold_column: str | None,
     input_schema: bool | None,
 ) -> ModelSignature:
     """Inputs where they help, the reply's columns, and the params."""
     params = [
-        # MLflow fills in defaults, so one here could not be told from a request's own level.
-        ParamSpec("confidence", DataType.double, None),
-        ParamSpec("quantiles", DataType.double, [], (-1,)),
-        ParamSpec("thresholds", DataType.double, [], (-1,)),
-        ParamSpec("smoothing", DataType.boolean, False),
-        *(ParamSpec(name, DataType.double, None) for name in MISTAKES),
+        ParamSpec(one.name, _type(one.dtype), one.read(None), (-1,) if one.many else None)
+        for one in predictor.params()
     ]
+    slips = [slip for param in predictor.params() for slip in param.slips]
+    params += [ParamSpec(slip, DataType.double, None) for slip in slips]
+    outputs = [ColSpec(_output_type(f), f.name, not f.nullable) for f in predictor.fields()]
     inputs = _inputs(predictor, threshold_column, input_schema)
-    return ModelSignature(inputs, _outputs(predictor), ParamSchema(params))
+    return ModelSignature(inputs, Schema([*outputs]), ParamSchema(params))
 
 
-def _inputs(
-    predictor: ConformalPredictor[Any], threshold_column: str | None, wanted: bool | None
-) -> Any:
+def _inputs(predictor: Predictor, threshold_column: str | None, wanted: bool | None) -> Any:
     schema = predictor.schema
-    if threshold_column is not None and (schema.columns is None or predictor.task != "regression"):
+    takes_thresholds = any(param.name == "thresholds" for param in predictor.params())
+    if threshold_column is not None and (schema.columns is None or not takes_thresholds):
         raise ConformalError(
             "threshold_column needs a regressor that was calibrated on a DataFrame."
         )
     if schema.columns is None:
-        return Schema([TensorSpec(np.dtype(np.float64), (-1, *schema.shape))]) if wanted else None
+        dtype = np.dtype(str if schema.dtype == "object" else np.float64)
+        return Schema([TensorSpec(dtype, (-1, *schema.shape))]) if wanted else None
     types = {str(column.name): _input_type(column) for column in schema.columns}
     if threshold_column is not None:
         types.setdefault(threshold_column, AnyType())
@@ -72,15 +70,12 @@ def _input_type(column: ColumnType) -> Any:
     return DataType.string if column.coded else AnyType()
 
 
-def _outputs(predictor: ConformalPredictor[Any]) -> Schema:
-    number, text = DataType.double, DataType.string
-    types: dict[str, Any] = dict.fromkeys(["prediction", "lower", "upper"], number)
-    types |= dict.fromkeys(["quantiles", "p_below", "p_above"], Array(number))
-    if isinstance(predictor, ConformalClassifier):
-        label = _LABEL_TYPES.get(type(predictor.classes_.tolist()[0]), text)
-        types = {"prediction": label, "prediction_set": Array(label), "p_values": Map(number)}
-    types |= {"confidence": number, "category": text, "status": text, "calibration_id": text}
-    nullable = ("lower", "upper", "category")
-    return Schema(
-        [ColSpec(kind, name, required=name not in nullable) for name, kind in types.items()]
-    )
+def _type(dtype: type) -> DataType:
+    return _TYPES.get(dtype, DataType.string)
+
+
+def _output_type(field: Field) -> DataType | Array | Map:
+    if field.labels is None:
+        return _type(field.dtype) if field.per is None else Array(_type(field.dtype))
+    label = type(field.labels.tolist()[0])
+    return Array(_type(label)) if field.dtype is bool else Map(_type(field.dtype))

@@ -2,27 +2,30 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
+from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.types import PerRow, TableLike
+from mlflow_conformal.evaluation.comparison import Comparison, rank_predictors
 from mlflow_conformal.evaluation.description import settings
-from mlflow_conformal.evaluation.ranking import Comparison, rank_predictors
+from mlflow_conformal.evaluation.grouping import GroupsLike
 from mlflow_conformal.flavor.connection import require_server
 from mlflow_conformal.flavor.loading import load_model
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, in_run
 from mlflow_conformal.lifecycle.tracking import write_report
+from mlflow_conformal.predictors.base import Predictor
 from mlflow_conformal.premises.sample import Sample
 
 
 def compare(
-    predictors: Mapping[str, Any],
-    X: Any,
-    y: Any,
+    predictors: Mapping[str, Predictor | str],
+    X: TableLike,
+    y: PerRow,
     confidence: float = 0.9,
-    groups: Any = None,
+    groups: GroupsLike = None,
     log: bool = True,
-    time: Any = None,
-    entity: Any = None,
+    time: PerRow = None,
+    entity: PerRow = None,
     independent: bool = False,
     unseen: bool = False,
 ) -> Comparison:
@@ -33,20 +36,31 @@ def compare(
 
     Parameters
     ----------
-    predictors
+    predictors : dict
         Calibrated predictors, or their URIs, by name.
     X, y, confidence, groups, time, entity, independent, unseen
         As for `gate`.
-    log
+    log : bool, default=True
         Log a parent run with the table and a plot, and a child run for each predictor.
+
+    Returns
+    -------
+    Comparison
+        The ranking, and each predictor's report.
+
+    Examples
+    --------
+    >>> scaled = mc.ConformalRegressor(mc.Column("h"), "relative").calibrate(X_cal, y_cal)
+    >>> mc.compare({"plain": predictor, "scaled": scaled}, X_test, y_test).best
+    'plain'
     """
-    if not isinstance(predictors, Mapping):
+    if not isinstance(predictors, Mapping) or not predictors:
         raise ConformalError("compare takes predictors by name, as in {'plain': a, 'knn': b}.")
     if log:
         require_server()
     loaded = {name: load_model(p) if isinstance(p, str) else p for name, p in predictors.items()}
     comparison = rank_predictors(
-        loaded, Sample.of(X, y, time, entity, independent, unseen), confidence, groups
+        loaded, Sample.of(X, y, time, entity, independent, unseen), as_level(confidence), groups
     )
     if not log:
         return comparison

@@ -10,6 +10,7 @@ from mlflow.models.evaluation import EvaluationResult, ModelEvaluator
 from mlflow.models.evaluation.artifacts import ImageEvaluationArtifact, JsonEvaluationArtifact
 
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.types import Estimator
 from mlflow_conformal.flavor import FLAVOR_NAME
 
 
@@ -17,11 +18,17 @@ class ConformalEvaluator(ModelEvaluator):
     """Our report. ``evaluator_config`` takes ``confidence``, ``groups`` and ``smoothing``."""
 
     @classmethod
-    def can_evaluate(cls, *, model_type: Any, evaluator_config: Any = None, **_: Any) -> bool:
+    def can_evaluate(cls, *, model_type: Any, evaluator_config: Any = None, **_: object) -> bool:
         return bool(model_type == FLAVOR_NAME)
 
     def evaluate(
-        self, *, dataset: Any, run_id: str, evaluator_config: Any, model: Any = None, **more: Any
+        self,
+        *,
+        dataset: Any,
+        run_id: str,
+        evaluator_config: Any,
+        model: Estimator = None,
+        **more: Any,
     ) -> EvaluationResult:
         from mlflow_conformal.evaluation.report import evaluate
         from mlflow_conformal.lifecycle.runs import RunLog

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from time import time_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import mlflow
 import numpy as np
@@ -17,16 +17,18 @@ import pandas as pd
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from mlflow_conformal.core.checks import as_level
-from mlflow_conformal.core.errors import count
+from mlflow_conformal.core.checks import as_level, suffix
+from mlflow_conformal.core.contracts import Request
+from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.types import PerRow, TableLike
 from mlflow_conformal.evaluation import drift
 from mlflow_conformal.evaluation.description import settings
 from mlflow_conformal.evaluation.display import Displayed
-from mlflow_conformal.evaluation.metrics import everyone, mix_of
-from mlflow_conformal.evaluation.outcomes import observe, suffix
+from mlflow_conformal.evaluation.grouping import GroupsLike
+from mlflow_conformal.evaluation.observation import observe
 from mlflow_conformal.evaluation.premises import one_row_an_entity, refuse_seen_rows
-from mlflow_conformal.evaluation.report import Report, digest, examples_of
-from mlflow_conformal.evaluation.validity import CoverageLaw
+from mlflow_conformal.evaluation.report import Report, digest, group_blocks
+from mlflow_conformal.evaluation.validity import ClaimTest
 from mlflow_conformal.flavor.loading import Loaded, load
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part
 from mlflow_conformal.lifecycle.tracking import group_metrics
@@ -46,14 +48,22 @@ class Check(Displayed):
 
     Attributes
     ----------
-    report
+    uri : str
+        The version.
+    report : Report
         The batch's own report.
-    history
+    history : DataFrame
         One row for each batch so far: ``rows``, ``coverage``, ``evidence`` and ``alarm``.
-    counted
+    counted : int
         The batch's rows that no earlier batch held.
-    run_id
+    run_id : str
         The run that holds the monitor's state and plots.
+
+    Examples
+    --------
+    >>> _ = mc.log_model(predictor, registered_model_name="price")
+    >>> mc.check("models:/price/1", X_test, y_test).history["rows"].tolist()
+    [1000]
     """
 
     uri: str
@@ -70,56 +80,61 @@ class Check(Displayed):
     @property
     def over_covers(self) -> bool:
         """Whether this batch was covered more often than chance explains."""
-        outcomes, level = self.report.outcomes, self._level
-        law = CoverageLaw(outcomes.predictor, level, mix_of(outcomes, everyone(outcomes)))
-        misses_so_few = 1 - law.p_values(np.array([outcomes.at("covered", level).sum() - 1]))
-        return bool(misses_so_few[0] < 0.01)
-
-    @property
-    def _level(self) -> Fraction:
-        return self.report.outcomes.levels[0]
+        return bool(1 - ClaimTest(self.report.evaluation.claim).p_values(fewer=1)[0] < 0.01)
 
     @property
     def reasons(self) -> list[str]:
         """The state in sentences."""
-        rows, end = self.history["rows"], suffix(self._level)
+        rows, claim = self.history["rows"], self.report.evaluation.claim
         overall = np.average(self.history["coverage"], weights=rows)
         reasons = [
-            f"Coverage is {self.report.metrics[f'coverage_{end}']:.1%} on this batch of "
+            f"{claim.name.capitalize()} is {claim.rate:.1%} on this batch of "
             f"{count(len(self.report))}, and {overall:.1%} on all {rows.sum():,} checked; "
-            f"{end}% was promised."
+            f"{100 * float(1 - claim.bound):.10g}% was promised."
         ]
-        if repeated := len(self.report) - self.counted:
+        if repeated := len(claim.loss[claim.rows]) - self.counted:
             reasons.append(f"{count(repeated)} had been checked before, and did not count again.")
         if self.alarm:
             first = rows.cumsum()[self.history["alarm"]].iloc[0]
             reasons.append(
-                f"A fall in coverage was shown after {count(first)}. Recalibrate on recent rows."
+                f"A fall in {claim.name} was shown after {count(first)}. "
+                "Recalibrate on recent rows."
             )
         elif self.over_covers:
             reasons.append("The model over-covers. That is safe, but recalibrating may tighten it.")
         return reasons
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw coverage over time."""
+        """Draw coverage over time.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            Where to draw; by default in a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            With the plot.
+        """
         from mlflow_conformal.evaluation import plots
 
-        return plots.timeline(self.history, self._level, ax)
+        return plots.timeline(self.history, self.report.evaluation.claim, plots.axes(ax))
 
     def blocks(self) -> list[str | pd.DataFrame]:
         heading = f"{self.uri}: {'ALARM' if self.alarm else 'no alarm'}"
-        return [heading, *(f"  - {reason}" for reason in self.reasons), *self.report.group_blocks()]
+        return [heading, *(f"  - {reason}" for reason in self.reasons), *group_blocks(self.report)]
 
 
 def check(
     model_uri: str,
-    X: Any,
-    y: Any,
+    X: TableLike,
+    y: PerRow,
     confidence: float | None = None,
-    groups: Any = None,
+    groups: GroupsLike = None,
     batch_id: str | None = None,
-    time: Any = None,
-    entity: Any = None,
+    time: PerRow = None,
+    entity: PerRow = None,
     independent: bool = False,
     unseen: bool = False,
 ) -> Check:
@@ -130,37 +145,50 @@ def check(
 
     Parameters
     ----------
-    model_uri
+    model_uri : str
         A registered version, such as ``models:/price@champion``.
     X, y, groups
         As for `evaluate`.
-    confidence
+    confidence : float, optional
         By default the level that the version serves. Each level has a monitor of its own.
-    batch_id
+    batch_id : str, optional
         Tells batches apart whose rows could be equal by chance. By default the rows do.
     time, entity, independent, unseen
         As for `evaluate`. Rows are then taken in order of time, or one for each entity.
+
+    Returns
+    -------
+    Check
+        The monitor's state.
+
+    Examples
+    --------
+    >>> _ = mc.log_model(predictor, registered_model_name="price")
+    >>> mc.check("models:/price/1", X_test, y_test + 5).alarm
+    True
     """
     version = require_version(model_uri)
     loaded, rows = load(uri_of(version)), Sample.of(X, y, time, entity, independent, unseen)
-    level = as_level(loaded.served.confidence if confidence is None else confidence)
-    [outcomes] = observe([loaded.predictor], rows, [level], groups, thrifty=True)
-    refuse_seen_rows(outcomes)
-    outcomes = one_row_an_entity(outcomes)
-    log, report = _monitor_run(version, loaded, level), Report(outcomes, examples_of(rows))
-    name = digest(outcomes.columns["fingerprint"]) + (
-        f"-{key_part(str(batch_id))}" if batch_id else ""
+    level = as_level(loaded.served.options.confidence if confidence is None else confidence)
+    [evaluation] = observe(
+        [loaded.predictor], rows, [level], groups, Request(level, {}, 0, "quick")
     )
+    refuse_seen_rows(evaluation)
+    evaluation = one_row_an_entity(evaluation)
+    log, report = _monitor_run(version, loaded, level), Report(evaluation)
+    name = digest(evaluation.fingerprints) + (f"-{key_part(str(batch_id))}" if batch_id else "")
     with tempfile.TemporaryDirectory() as folder:
         batches, counted = _read_batches(log, folder), 0
         if name not in batches:
-            batch = drift.advance(outcomes, list(batches.values()))
+            batch = drift.advance(evaluation, list(batches.values()))
             if counted := len(batch.p):
                 file = Path(folder, f"{len(batches) + 1:06d}-{time_ns()}-{name}.npz")
                 np.savez(file, **batch._asdict())
                 log.client.log_artifact(log.run_id, str(file), _BATCHES)
                 batches[name] = batch
-    history = drift.timeline(list(batches.values()), level)
+    if not batches:
+        raise ConformalError(f"No row of this batch is one that {evaluation.claim.name} is about.")
+    history = drift.timeline(list(batches.values()), float(evaluation.claim.bound))
     result = Check(uri_of(version), report, history, counted, log.run_id)
     if version.tags.get(LAST_CHECK) != "alarm":  # Calm at another level must not clear it.
         state = "alarm" if result.alarm else "ok"

@@ -65,7 +65,27 @@ def moves_of(model: RegisteredModel, alias: str) -> list[Move]:
 
 
 def history(name: str, alias: str = "champion") -> list[Move]:
-    """The promotions and rollbacks of an alias, oldest first."""
+    """List the promotions and rollbacks of an alias, oldest first.
+
+    Parameters
+    ----------
+    name : str
+        The registered model.
+    alias : str, default="champion"
+        The alias.
+
+    Returns
+    -------
+    list of Move
+        Each has an ``action``, ``version``, ``previous``, ``run_id`` and ``time``.
+
+    Examples
+    --------
+    >>> _ = mc.log_model(predictor, registered_model_name="price")
+    >>> _ = mc.promote("models:/price/1", X_test, y_test)
+    >>> [move.action for move in mc.history("price")]
+    ['promote']
+    """
     return moves_of(registered_model(name), alias)
 
 

@@ -10,6 +10,7 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.types import PerRow, TableLike
 from mlflow_conformal.evaluation.description import settings
 from mlflow_conformal.evaluation.gate import Decision, gate
 from mlflow_conformal.flavor.loading import NotConformalError, load
@@ -32,12 +33,21 @@ class Promotion(Decision):
 
     Attributes
     ----------
-    moved
+    name, alias, version : str
+        The registered model, the alias, and the version that was judged.
+    moved : bool
         Whether the alias was moved to ``version``.
-    previous
+    previous : str or None
         The version that held it when the gate began.
-    run_id
+    run_id : str or None
         The run with the evidence; None in a dry run.
+
+    Examples
+    --------
+    >>> _ = mc.log_model(predictor, registered_model_name="price")
+    >>> result = mc.promote("models:/price/1", X_test, y_test, dry_run=True)
+    >>> result.outcome, result.moved
+    ('pass', False)
     """
 
     name: str
@@ -60,8 +70,8 @@ class Promotion(Decision):
 
 def promote(
     model_uri: str,
-    X: Any,
-    y: Any,
+    X: TableLike,
+    y: PerRow,
     alias: str = "champion",
     confidence: float | None = None,
     dry_run: bool = False,
@@ -71,19 +81,30 @@ def promote(
 
     Parameters
     ----------
-    model_uri
+    model_uri : str
         A registered version, such as ``models:/price/4``.
     X, y
-        Labelled rows that neither version has seen.
-    alias
+        As for `evaluate`: labelled rows that neither version has seen.
+    alias : str, default="champion"
         The alias to move.
-    confidence
+    confidence : float, optional
         By default the level that the version serves, which is 0.9 unless it was logged otherwise.
-    dry_run
+    dry_run : bool, default=False
         Decide, but write nothing.
     **options
         Those of `gate`: ``groups``, ``tolerance``, ``margin``, ``max_unbounded``, ``time``,
-        ``entity`` and ``independent``.
+        ``entity``, ``independent`` and ``unseen``.
+
+    Returns
+    -------
+    Promotion
+        The decision, and whether the alias moved.
+
+    Examples
+    --------
+    >>> _ = mc.log_model(predictor, registered_model_name="price")
+    >>> mc.promote("models:/price/1", X_test, y_test).moved
+    True
     """
     if not re.fullmatch(r"[\w-]{1,200}", alias, re.ASCII) or re.fullmatch(
         r"(?i)latest|v\d+", alias
@@ -97,7 +118,7 @@ def promote(
             champion = load(f"models:/{model.name}/{previous}").predictor
         except NotConformalError:
             notes.append(f"Version {previous} is not a conformal model, so it sets no bar.")
-    level = challenger.served.confidence if confidence is None else confidence
+    level = challenger.served.options.confidence if confidence is None else confidence
     decision = gate(challenger.predictor, X, y, level, champion=champion, **options)
     result = Promotion(
         decision.outcome,
@@ -149,7 +170,27 @@ def _record(log: RunLog, version: ModelVersion, result: Promotion, confidence: f
 def rollback(name: str, alias: str = "champion", force: bool = False) -> Move:
     """Give the alias back to its previous holder. Each call goes one step further back.
 
-    A version whose last check alarmed is refused, unless ``force`` is set.
+    Parameters
+    ----------
+    name : str
+        The registered model.
+    alias : str, default="champion"
+        The alias.
+    force : bool, default=False
+        Accept a version whose last check raised an alarm.
+
+    Returns
+    -------
+    Move
+        With the ``version`` that now holds the alias, and the ``previous`` one.
+
+    Examples
+    --------
+    >>> for version in (1, 2):
+    ...     _ = mc.log_model(predictor, registered_model_name="price")
+    ...     _ = mc.promote(f"models:/price/{version}", X_test, y_test)
+    >>> mc.rollback("price").version
+    '1'
     """
     model = registered_model(name)
     current, trail = require_holder(model, alias), trail_of(model, alias)

@@ -8,13 +8,16 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING
 
 import mlflow
 import pandas as pd
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 
 from mlflow_conformal.flavor.connection import require_server
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 PREFIX = "conformal"
 _LONGEST_PARAM = 500
@@ -68,7 +71,9 @@ class RunLog:
         self.client.log_inputs(self.run_id, inputs)
         return dataset
 
-    def metrics(self, values: Mapping[str, float], dataset: Any = None, step: int = 0) -> None:
+    def metrics(
+        self, values: Mapping[str, float], dataset: Dataset | None = None, step: int = 0
+    ) -> None:
         """Log metrics on the run and on the model."""
         links = {"model_id": self.model_id, "run_id": self.run_id}
         if dataset is not None:
@@ -89,11 +94,12 @@ class RunLog:
         """Log a table that the UI can show and sort."""
         self.client.log_table(self.run_id, table, path)
 
-    def figure(self, draw: Callable[[Any], Any], path: str) -> None:
+    def figure(self, draw: Callable[["Axes"], object], path: str) -> None:
         """Log what ``draw(ax)`` draws."""
         from mlflow_conformal.evaluation.plots import blank
 
-        self.client.log_figure(self.run_id, draw(blank()).figure, path)
+        draw(ax := blank())
+        self.client.log_figure(self.run_id, ax.figure, path)
 
 
 @contextmanager

@@ -8,13 +8,13 @@ import numpy as np
 from mlflow.models import Model
 from mlflow.models.model import ModelInfo
 
+from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.errors import ConformalError, suggestion
 from mlflow_conformal.evaluation.description import describe, settings
-from mlflow_conformal.evaluation.outcomes import suffix
 from mlflow_conformal.evaluation.report import Report, digest
 from mlflow_conformal.flavor import FLAVOR_NAME, saving
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, as_markdown, as_params, in_run, key_part
-from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
+from mlflow_conformal.predictors.base import Predictor, as_predictor
 
 # Past this, a grouping's coverage is in the table only: the UI cannot chart so many metrics.
 _MOST_GROUP_METRICS = 100
@@ -22,11 +22,11 @@ _TAGGED = ("task", "guarantee", "calibration_id")
 
 
 def log_model(
-    predictor: ConformalPredictor[Any],
+    predictor: Predictor,
     name: str = "model",
     report: Report | None = None,
     registered_model_name: str | None = None,
-    tags: dict[str, Any] | None = None,
+    tags: dict[str, str] | None = None,
     plots: bool = True,
     **options: Any,
 ) -> ModelInfo:
@@ -34,20 +34,31 @@ def log_model(
 
     Parameters
     ----------
-    predictor
+    predictor : Predictor
         A calibrated predictor.
-    name
+    name : str, default="model"
         The logged model's name.
-    report
+    report : Report, optional
         Its result from `evaluate`, to log on the run and on the model.
-    registered_model_name
+    registered_model_name : str, optional
         Register a new version under this name, once everything else is logged.
-    tags
+    tags : dict, optional
         Tags for the logged model and the version.
-    plots
+    plots : bool, default=True
         Whether to draw the report's figures.
     **options
         Those of `save_model`, such as ``confidence`` and ``threshold_column``.
+
+    Returns
+    -------
+    mlflow.models.model.ModelInfo
+        With the ``model_uri`` and any ``registered_model_version``.
+
+    Examples
+    --------
+    >>> info = mc.log_model(predictor, report=mc.evaluate(predictor, X_test, y_test))
+    >>> mc.load_model(info.model_uri).calibration_id == predictor.calibration_id
+    True
     """
     params, known = settings(as_predictor(predictor)), signature(saving.save_model).parameters
     for option in options.keys() - known.keys():
@@ -76,7 +87,7 @@ def log_model(
             **options,
         )
         log.params(params)
-        log.dataset("calibration", predictor.ledger.calibrated.digest, len(predictor.ledger))
+        log.dataset("calibration", predictor.calibration_.rows.digest, len(predictor.calibration_))
         if predictor.candidates is not None:
             log.table(predictor.candidates, f"{log.free_folder('auto')}/candidates.json")
         if report is not None:
@@ -94,7 +105,21 @@ def log_model(
 
 
 def log_report(report: Report, model_id: str | None = None, plots: bool = True) -> None:
-    """Log a report in the active run, or in a run of its own, and on the model ``model_id``."""
+    """Log a report in the active run, or in a run of its own.
+
+    Parameters
+    ----------
+    report : Report
+        From `evaluate`.
+    model_id : str, optional
+        A logged model that gets the metrics too.
+    plots : bool, default=True
+        Whether to draw the figures.
+
+    Examples
+    --------
+    >>> mc.log_report(mc.evaluate(predictor, X_test, y_test), plots=False)
+    """
     with in_run("evaluate") as run_id:
         log = RunLog(run_id, model_id)
         log.params(settings(report.predictor))
@@ -103,7 +128,7 @@ def log_report(report: Report, model_id: str | None = None, plots: bool = True) 
 
 def write_report(log: RunLog, report: Report, plots: bool) -> None:
     """Log the report's rows as a dataset, its metrics, its table and its figures."""
-    dataset = log.dataset("evaluation", digest(report.outcomes.columns["fingerprint"]), len(report))
+    dataset = log.dataset("evaluation", digest(report.evaluation.fingerprints), len(report))
     log.metrics(report.finite_metrics | group_metrics(report), dataset)
     write_artifacts(log, report, plots)
 
@@ -127,8 +152,10 @@ def group_metrics(report: Report) -> dict[str, float]:
         f"group/{key_part(a)}/{key_part(b)}"
         for a, b in zip(table["grouping"], table["group"], strict=True)
     ]
+    levels = report.evaluation.by_level.items()
     return {
         f"{folder}/{key}": float(value)
-        for key in (f"coverage_{suffix(level)}" for level in report.outcomes.levels)
+        for key in (f"{claim.name}_{suffix(level)}" for level, at in levels for claim in at.claims)
         for folder, value in zip(folders, np.asarray(table[key]), strict=True)
+        if np.isfinite(value)
     }

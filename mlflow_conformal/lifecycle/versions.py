@@ -5,7 +5,7 @@ import re
 import mlflow
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
-from mlflow_conformal.core.errors import ConformalError, blaming, listing
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error, listing
 from mlflow_conformal.flavor.connection import require_server
 
 _REGISTERED = re.compile(
@@ -21,7 +21,7 @@ def uri_of(version: ModelVersion) -> str:
 def registered_model(name: str) -> RegisteredModel:
     """The registered model, with its aliases and tags as they are now."""
     require_server()
-    with blaming(f"Looking up the registered model {name!r}"):
+    with as_conformal_error(f"Looking up the registered model {name!r}"):
         return mlflow.MlflowClient().get_registered_model(name)
 
 
@@ -54,7 +54,7 @@ def find_version(uri: str) -> ModelVersion | None:
         number = require_holder(model, match["alias"])
     elif number == "latest":
         number = max((int(version.version) for version in model.latest_versions or ()), default=1)
-    with blaming(f"Looking up {uri}"):
+    with as_conformal_error(f"Looking up {uri}"):
         return client.get_model_version(model.name, str(number))
 
 

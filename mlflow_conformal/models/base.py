@@ -1,18 +1,18 @@
 """The interface of an underlying model, and a batch of rows that runs it only once."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.checks import as_finite_vector
-from mlflow_conformal.core.errors import ConformalError, blaming
-from mlflow_conformal.core.parts import Part
-from mlflow_conformal.core.table import Table, take
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error
+from mlflow_conformal.core.parts import Part, State, restore
+from mlflow_conformal.core.types import Array, ColumnName, Estimator, TableLike
+from mlflow_conformal.inputs.table import Table, take
 from mlflow_conformal.models.classes import (
     ClassOutput,
     could_be_labels,
@@ -43,20 +43,23 @@ class Model(Part):
 
     # Whether ``columns_`` are features that other learners can use too.
     reads_features: ClassVar[bool] = True
-    columns_: list[Any] | None = None
+    columns_: list[ColumnName] | None = None
     classes_: Array | None = None
     output_ = ClassOutput()
     _watch: Watch | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.restore, (self.state(),)  # The watch holds rows, and objects by identity.
+    def __reduce__(self) -> tuple[object, ...]:
+        return restore, (
+            type(self),
+            self._state(),
+        )  # The watch holds rows, and objects by identity.
 
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> State:
         self.refuse_changes()
-        return super().state()
+        return super()._state()
 
     @property
-    def borrowed(self) -> Any:
+    def borrowed(self) -> Estimator:
         """The user's object, which the user could change; None if there is none."""
         return None
 
@@ -76,18 +79,28 @@ class Model(Part):
                 "guarantee. Call calibrate again."
             )
 
-    def input(self, table: Table) -> Any:
+    def input(self, table: Table) -> TableLike:
         """The rows as the model takes them."""
         return table.data(self.columns_)
 
-    def native(self) -> Any:
+    def native(self) -> Estimator:
         """The fitted estimator or booster that gives the answers, if there is one to look into."""
         return None
 
-    def bind(self, data: Any, spare: Sequence[Any]) -> None:
+    def bind(self, data: TableLike, spare: Sequence[ColumnName]) -> None:
         """Decide which columns of ``data`` to read. The ``spare`` ones serve other purposes."""
 
-    def predict(self, batch: "Batch") -> Any:
+    def plan(self, data: TableLike, spare: Sequence[ColumnName]) -> None:
+        """Like ``bind``, for a model of which copies are to be fitted."""
+        self.bind(data, spare)
+
+    def refit(
+        self, table: Table, y: Array, rows: Array, params: Mapping[str, object] | None = None
+    ) -> "Model":
+        """A copy that is fitted anew on some ``rows``; or this model, if it cannot be fitted."""
+        return self
+
+    def predict(self, batch: "Batch") -> TableLike:
         """The model's own answer, unchecked."""
         raise NotImplementedError
 
@@ -100,7 +113,7 @@ class Model(Part):
         self.refuse_changes()  # Another adapter's output is about to stand for this one's.
         return id(self if self.borrowed is None else self.borrowed)
 
-    def features(self, table: Table) -> Any:
+    def features(self, table: Table) -> TableLike:
         """The rows as difficulty estimators see them."""
         return table.numbers(self.columns_ if self.reads_features else None)
 
@@ -124,7 +137,7 @@ class Model(Part):
         rows = len(batch.table)
         if rows == 0:
             return {None: np.zeros(0 if self.classes_ is None else (0, len(self.classes_)))}
-        with blaming("The model"):
+        with as_conformal_error("The model"):
             output = self.predict(batch)
         if self.classes_ is None:
             return {None: as_finite_vector(output, "The model's prediction", rows)}
@@ -133,7 +146,7 @@ class Model(Part):
     def bind_classes(self, table: Table, labels: Array, declared: Array | None) -> None:
         """Learn what the output's columns stand for, from calibration rows and their labels."""
         self.classes_ = np.zeros(0)  # Asks for probabilities.
-        with blaming("The model"):
+        with as_conformal_error("The model"):
             output = self.predict(Batch(evenly_spaced(table, SAMPLE_ROWS), self))
             if could_be_labels(output) and could_be_labels(self.predict(Batch(table, self))):
                 raise labels_only()
@@ -143,7 +156,7 @@ class Model(Part):
             output = output.rename(columns=spell)[self.output_.names]
         self.output_.scale = scale_of(output)
 
-    def _names_of(self, output: Any) -> Sequence[Any] | None:
+    def _names_of(self, output: TableLike) -> Sequence[ColumnName] | None:
         if isinstance(output, pd.Series):
             return None if output.name is None else [output.name]
         return output.columns.tolist() if isinstance(output, pd.DataFrame) else None
@@ -174,9 +187,9 @@ class Batch:
         return len(self.table)
 
     @cached_property
-    def features(self) -> Any:
+    def features(self) -> TableLike:
         """The rows after the model's own preprocessing, if it has any."""
-        with blaming("The model"):
+        with as_conformal_error("The model"):
             return self.model.features(self.table)
 
     @property

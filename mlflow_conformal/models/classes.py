@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.checks import as_finite, refuse_rows
 from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.types import Array, ColumnName, TableLike
 
 Scale: TypeAlias = Literal["probabilities", "logits", "counts"]
 # Where the order of the classes was read.
@@ -54,7 +54,7 @@ class ClassOutput(Part, kind="class_output"):
         self.scale = scale
         self.source = source
 
-    def probabilities(self, output: Any, classes: Array, rows: int) -> Array:
+    def probabilities(self, output: TableLike, classes: Array, rows: int) -> Array:
         """Checked probabilities, of shape ``(rows, classes)``."""
         if isinstance(output, pd.DataFrame):
             present = {spell(name): name for name in output.columns}
@@ -85,7 +85,7 @@ def labels_only() -> ConformalError:
     return ConformalError(f"The model gives labels, not probabilities. {_CONTRACT}")
 
 
-def could_be_labels(output: Any) -> bool:
+def could_be_labels(output: TableLike) -> bool:
     """Whether the output is one column without fractions."""
     array = np.asarray(output)
     if array.ndim > 1 and array.shape[1:] != (1,):
@@ -93,7 +93,7 @@ def could_be_labels(output: Any) -> bool:
     return array.dtype.kind != "f" or bool((array == np.rint(array)).all())
 
 
-def scale_of(output: Any) -> Scale:
+def scale_of(output: TableLike) -> Scale:
     """What the numbers in an output must be, given their range and their sums."""
     values = as_finite(output, "The model's probability")
     if values.min() >= -1e-6 and (values.max() <= 1 + 1e-6 or values.size == len(values)):
@@ -103,7 +103,7 @@ def scale_of(output: Any) -> Scale:
 
 
 def match_classes(
-    names: Sequence[Any] | None, width: int, labels: Array, declared: Array | None
+    names: Sequence[ColumnName] | None, width: int, labels: Array, declared: Array | None
 ) -> tuple[Array, ClassOutput]:
     """The classes of an output of ``width`` columns, which may have ``names``.
 
@@ -130,7 +130,7 @@ def match_classes(
     return _codes(known, max(width, 2), spelt), ClassOutput(spelt or None)
 
 
-def _folded(label: Any) -> str:
+def _folded(label: object) -> str:
     """A label as a column's name may spell it. Single letters keep their case."""
     text = spell(label).replace(" ", "_")
     return text.lower() if len(text) > 1 else text
@@ -157,7 +157,7 @@ def _stems(names: list[str], labels: pd.Index) -> list[str] | None:
     return None
 
 
-def _is_chance_of(name: str, label: Any) -> bool:
+def _is_chance_of(name: str, label: object) -> bool:
     """Whether a name such as ``p_churn`` or ``churn probability`` means this label and no more."""
     pattern = rf"(?:{_CHANCE}[_ .:(\[]?)?{re.escape(_folded(label))}[)\]]?(?:_{_CHANCE})?"
     return re.fullmatch(pattern, name.replace(" ", "_"), re.IGNORECASE) is not None

@@ -1,17 +1,17 @@
 """Any features as a dense matrix, for the learners that this package fits itself."""
 
 import zlib
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
 from scipy import sparse
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_floats
 from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.types import Array, TableLike
 
 _LEVELS = 16
 _SPARSE_COLUMNS = 2048
@@ -28,7 +28,7 @@ class Encoder(Part, kind="encoder"):
     def __init__(self, modulus: int = 2**14) -> None:
         self.modulus = modulus
 
-    def fit(self, features: Any) -> Self:
+    def fit(self, features: TableLike) -> Self:
         """Learn ranges and common values."""
         self.kept_: Array | None = None
         self.levels_: dict[int, list[int]] = {}
@@ -59,7 +59,7 @@ class Encoder(Part, kind="encoder"):
     def _hashes(self, found: Categories) -> Array:
         return np.array([text_hash(name) % self.modulus for name in found.names], np.int64)
 
-    def transform(self, features: Any) -> Array:
+    def transform(self, features: TableLike) -> Array:
         """A finite, C-ordered float32 matrix."""
         numbers = self._numbers(features)
         matrix = np.empty(numbers.shape, np.float32)
@@ -70,7 +70,7 @@ class Encoder(Part, kind="encoder"):
             matrix = np.clip(np.nan_to_num(matrix), -_FAR, _FAR)
         return matrix
 
-    def _numbers(self, features: Any) -> Array:
+    def _numbers(self, features: TableLike) -> Array:
         if sparse.issparse(features):
             return np.asarray(features.tocsr()[:, self.kept_].toarray())
         frame = _as_frame(features)
@@ -99,7 +99,7 @@ def _fewest_rows(rows: int) -> int:
     return max(2, rows // 200)
 
 
-def _as_frame(features: Any) -> pd.DataFrame | None:
+def _as_frame(features: TableLike) -> pd.DataFrame | None:
     """A frame, unless the features are a numeric array."""
     if isinstance(features, pd.DataFrame):
         return features

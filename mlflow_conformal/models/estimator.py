@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import Categories, positions, spell
-from mlflow_conformal.core.errors import ConformalError, blaming, listing
-from mlflow_conformal.core.table import Table, take
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error, listing
 from mlflow_conformal.core.threads import across_cores
+from mlflow_conformal.core.types import Array, ColumnName, Estimator, TableLike
+from mlflow_conformal.inputs.table import Table, take
 from mlflow_conformal.models.base import Batch, Model, Results
 from mlflow_conformal.models.classes import (
     ClassOutput,
@@ -60,18 +60,20 @@ class EstimatorModel(Model, kind="estimator_model"):
     opens_searches_ = decides_ = False
     kernel_columns_: Array | None = None
 
-    def __init__(self, estimator: Any) -> None:
+    def __init__(self, estimator: Estimator) -> None:
         self.estimator = estimator
 
     @staticmethod
-    def bound(estimator: Any, data: Any, classes: Array | None = None) -> "EstimatorModel":
+    def bound(
+        estimator: Estimator, data: TableLike, classes: Array | None = None
+    ) -> "EstimatorModel":
         """A fitted estimator, ready for rows like ``data``."""
         model = EstimatorModel(estimator)
         model.classes_ = classes
         model.bind(data, ())
         return model
 
-    def bind(self, data: Any, spare: Sequence[Any]) -> None:
+    def bind(self, data: TableLike, spare: Sequence[ColumnName]) -> None:
         if not is_fitted(self.estimator):
             raise ConformalError(
                 f"The {self.describe()} is not fitted. Fit it first, or pass cv= and call fit."
@@ -79,9 +81,9 @@ class EstimatorModel(Model, kind="estimator_model"):
         self.names_, self.opens_searches_ = feature_names(self.estimator), True
         if isinstance(data, pd.DataFrame):
             self.columns_ = self._choose(data, spare)
-        self.prepare()
+        self._prepare()
 
-    def plan(self, data: Any, spare: Sequence[Any]) -> None:
+    def plan(self, data: TableLike, spare: Sequence[ColumnName]) -> None:
         """Decide which columns copies are fitted on: all, but spare text needs a Pipeline.
 
         An estimator that was fitted before keeps the columns that it had.
@@ -92,10 +94,10 @@ class EstimatorModel(Model, kind="estimator_model"):
         elif isinstance(data, pd.DataFrame) and reads_text(head):
             self.columns_ = self._choose(data, spare)
         elif isinstance(data, pd.DataFrame):
-            usable = data.columns if head else data.select_dtypes("number").columns
+            usable = [name for name in data if head or data[name].dtype.kind in "fiu"]
             self.columns_ = [name for name in data.columns if name in usable or name not in spare]
 
-    def _choose(self, data: pd.DataFrame, spare: Sequence[Any]) -> list[Any]:
+    def _choose(self, data: pd.DataFrame, spare: Sequence[ColumnName]) -> list[Any]:
         present = data.columns.tolist()
         if self.names_:
             return matching(self.names_, present)
@@ -110,7 +112,7 @@ class EstimatorModel(Model, kind="estimator_model"):
             return texts
         return others if len(others) == getattr(self.estimator, "n_features_in_", -1) else present
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         self._take_apart()
         self.watch()
 
@@ -121,10 +123,10 @@ class EstimatorModel(Model, kind="estimator_model"):
         self._prediction_type = booster_prediction_type(self.final)
 
     @property
-    def borrowed(self) -> Any:
+    def borrowed(self) -> Estimator:
         return self.estimator
 
-    def native(self) -> Any:
+    def native(self) -> Estimator:
         return self.estimator
 
     def _present_output(self, table: Table) -> Array:
@@ -144,7 +146,7 @@ class EstimatorModel(Model, kind="estimator_model"):
         if self.forest is not None:
             return
         batch = Batch(evenly_spaced(table, SAMPLE_ROWS), self)
-        with blaming("The model"):
+        with as_conformal_error("The model"):
             output = self.predict(batch)
         if not hasattr(self.final, "predict_proba") and could_be_labels(output):
             raise labels_only()
@@ -165,7 +167,7 @@ class EstimatorModel(Model, kind="estimator_model"):
             )
 
     def _predicted_codes(self, batch: Batch) -> Array:
-        with blaming("The model"):
+        with as_conformal_error("The model"):
             return self._codes_of(np.ravel(self.final.predict(self._final_input(batch))))
 
     def _codes_of(self, labels: Array) -> Array:
@@ -175,7 +177,7 @@ class EstimatorModel(Model, kind="estimator_model"):
     def own_labels(self, table: Table) -> Array | None:
         return self._predicted_codes(Batch(table, self)) if self.decides_ and len(table) else None
 
-    def input(self, table: Table) -> Any:
+    def input(self, table: Table) -> TableLike:
         data = table.data(self.columns_)
         if self._reads_text and np.ndim(data) == 2:
             return np.asarray(data, object)[:, 0]
@@ -189,7 +191,7 @@ class EstimatorModel(Model, kind="estimator_model"):
             return pd.DataFrame(data, columns=self.names_).infer_objects()
         return data
 
-    def features(self, table: Table) -> Any:
+    def features(self, table: Table) -> TableLike:
         if not self.head:
             return super().features(table)
         data = self.input(table)
@@ -197,10 +199,10 @@ class EstimatorModel(Model, kind="estimator_model"):
             data = step.transform(data)
         return data.to_pandas() if hasattr(data, "to_pandas") else data
 
-    def _final_input(self, batch: Batch) -> Any:
+    def _final_input(self, batch: Batch) -> TableLike:
         return batch.features if self.head else self.input(batch.table)
 
-    def predict(self, batch: Batch) -> Any:
+    def predict(self, batch: Batch) -> TableLike:
         X, final = self._final_input(batch), self.final
         classifies = self._own_classes is not None
         if self.classes_ is None and classifies:
@@ -218,7 +220,7 @@ class EstimatorModel(Model, kind="estimator_model"):
             return output if self._prediction_type == "value" else special.softmax(output, axis=1)
         return final.predict(X)
 
-    def _in_order(self, probabilities: Any) -> Any:
+    def _in_order(self, probabilities: TableLike) -> TableLike:
         """Put the estimator's columns under ``classes_``, of which it may know only some."""
         own = self._own_classes
         if own is None or self.classes_ is None or np.array_equal(own, self.classes_):
@@ -246,7 +248,7 @@ class EstimatorModel(Model, kind="estimator_model"):
             return super()._run(batch, summaries)
         if len(batch) == 0:
             return super()._run(batch, ()) | {one: one(Votes.none()) for one in summaries}
-        with blaming("The model"):
+        with as_conformal_error("The model"):
             results = self._poll(batch, summaries, silent)
         if not fast and silent is None:
             return results | super()._run(batch, ())  # Its members' mean need not be its answer.
@@ -275,7 +277,7 @@ class EstimatorModel(Model, kind="estimator_model"):
         keys: list[Summary | None] = [None, *summaries]
         return dict(zip(keys, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
-    def _ask_members(self, X: Any) -> Votes:
+    def _ask_members(self, X: TableLike) -> Votes:
         members = self.final.estimators_
         subsets = getattr(self.final, "estimators_features_", [None] * len(members))
         plain = X.to_numpy() if isinstance(X, pd.DataFrame) else X
@@ -292,12 +294,12 @@ class EstimatorModel(Model, kind="estimator_model"):
                 outputs[-1][:, slice(None) if whole else member.classes_.astype(int)] = known
         return Votes.of(outputs)
 
-    def unfitted(self) -> Any:
+    def unfitted(self) -> Estimator:
         """A copy of the estimator to fit."""
         return unfitted_copy(self.estimator)
 
     def refit(
-        self, table: Table, y: Array, rows: Array, params: Mapping[str, Any] | None = None
+        self, table: Table, y: Array, rows: Array, params: Mapping[str, object] | None = None
     ) -> "EstimatorModel":
         """The same estimator, fitted anew on some ``rows``. For a classifier ``y`` holds codes.
 
@@ -313,7 +315,7 @@ class EstimatorModel(Model, kind="estimator_model"):
             name: np.asarray(value)[rows] if _has_length(value, len(table)) else value
             for name, value in (params or {}).items()
         }
-        with blaming(f"Fitting a copy of the {self.describe()}"):
+        with as_conformal_error(f"Fitting a copy of the {self.describe()}"):
             estimator.fit(X, y[rows] if self.classes_ is None else self.classes_[y[rows]], **cut)
         model = EstimatorModel.bound(estimator, X)
         model.columns_, model.kernel_columns_ = model.columns_ or self.columns_, kernel_columns

@@ -4,10 +4,11 @@ from typing import Any, Self
 
 import pandas as pd
 
-from mlflow_conformal.core.errors import blaming
-from mlflow_conformal.models.code import Code, take_off_path
-from mlflow_conformal.models.files import Content, Files, content_of
+from mlflow_conformal.core.errors import as_conformal_error
+from mlflow_conformal.core.types import Estimator, TableLike
 from mlflow_conformal.models.names import feature_names, matching
+from mlflow_conformal.shipping.code import Code, take_off_path
+from mlflow_conformal.shipping.files import Content, Files, content_of
 
 # Flavours whose pyfunc only calls the native object, which also has classes and probabilities.
 _NATIVE = ("mlflow.sklearn", "mlflow.lightgbm", "mlflow.xgboost", "mlflow.catboost")
@@ -40,10 +41,13 @@ class ModelFolder:
     @classmethod
     def fetch(cls, uri: str) -> Self:
         """Copy and load the model at ``uri``."""
-        with blaming(f"Loading the model {uri!r}"), Files.fetch(uri).unless_failing() as files:
+        with (
+            as_conformal_error(f"Loading the model {uri!r}"),
+            Files.fetch(uri).unless_failing() as files,
+        ):
             return cls(files)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A pickle holds the files, since the folder does not outlive this process."""
         outer = content_of(*self.outer.paths) if self.outer else {}
         return _unpickled, (content_of(*self.path.iterdir()), outer)
@@ -51,11 +55,11 @@ class ModelFolder:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # Nothing changes it.
 
-    def native(self) -> Any:
+    def native(self) -> Estimator:
         """The estimator or booster inside, if the pyfunc only calls that."""
         return self.pyfunc.get_raw_model() if self.pyfunc.loader_module in _NATIVE else None
 
-    def columns(self, data: Any) -> list[Any] | None:
+    def columns(self, data: TableLike) -> list[Any] | None:
         """The columns of a frame that the signature names, or else the model, in their order."""
         inputs, own = self.inputs(), feature_names(self.native())
         if not isinstance(data, pd.DataFrame):

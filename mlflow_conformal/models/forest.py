@@ -11,6 +11,7 @@ from scipy import sparse
 
 from mlflow_conformal.core.checks import refuse_rows
 from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.types import Estimator, TableLike
 from mlflow_conformal.models.votes import Votes
 
 _FORESTS = (
@@ -23,7 +24,7 @@ _PROBES = 64
 _built: "WeakKeyDictionary[Any, tuple[list[Any], Forest | None]]" = WeakKeyDictionary()
 
 
-def fast_forest(estimator: Any) -> "Forest | None":
+def fast_forest(estimator: Estimator) -> "Forest | None":
     """The fast form of a plain fitted forest, if it gives the forest's own answers."""
     library = sys.modules.get("sklearn.ensemble")  # Without it there is no forest.
     if library is None or type(estimator) not in [getattr(library, name) for name in _FORESTS]:
@@ -38,7 +39,7 @@ def fast_forest(estimator: Any) -> "Forest | None":
     return forest
 
 
-def _allows_gaps(tree: Any) -> bool:
+def _allows_gaps(tree: Estimator) -> bool:
     """Its tags do not tell: some releases refuse missing values under ``monotonic_cst``."""
     try:
         tree.apply(np.full((1, tree.n_features_in_), np.nan, np.float32))
@@ -50,7 +51,7 @@ def _allows_gaps(tree: Any) -> bool:
 class Forest:
     """The split nodes of all trees in one array, and their leaves' values in another."""
 
-    def __init__(self, estimator: Any) -> None:
+    def __init__(self, estimator: Estimator) -> None:
         trees = [member.tree_ for member in estimator.estimators_]
         self.width: int = estimator.n_features_in_
         self.allows_gaps = _allows_gaps(estimator.estimators_[0])
@@ -63,7 +64,7 @@ class Forest:
             self.roots[number] = self._add(tree, leaves_before - number, leaves_before)
             leaves_before += tree.n_leaves
 
-    def _add(self, tree: Any, splits_before: int, leaves_before: int) -> int:
+    def _add(self, tree: Estimator, splits_before: int, leaves_before: int) -> int:
         is_leaf = tree.children_left < 0
         leaves, splits = np.flatnonzero(is_leaf), np.flatnonzero(~is_leaf)
         codes = np.empty(tree.node_count, np.int32)
@@ -81,7 +82,7 @@ class Forest:
         nodes[:, 3] = codes[tree.children_right[splits]]
         return int(codes[0])
 
-    def matrix(self, X: Any) -> Any:
+    def matrix(self, X: TableLike) -> Any:
         """The input as the forest reads it, refusing what the forest refuses."""
         with np.errstate(over="ignore"):
             if isinstance(X, pd.DataFrame):
@@ -100,7 +101,7 @@ class Forest:
             refuse_rows(bad, f"The forest's input is {fault}", "Correct those rows.")
         return X
 
-    def votes(self, X: Any) -> Votes:
+    def votes(self, X: TableLike) -> Votes:
         """Every tree's vote on rows of ``matrix``."""
         from mlflow_conformal.models import kernels
 
@@ -116,7 +117,7 @@ class Forest:
         kernels.walk(words, words.view(np.float32), self.roots, cells, complete, leaves)
         return Votes(self.values, leaves)
 
-    def agrees_with(self, estimator: Any) -> bool:
+    def agrees_with(self, estimator: Estimator) -> bool:
         """Compare with the forest on rows that sit on its limits, just past them, and on gaps."""
         rng = np.random.default_rng(0)
         X = np.zeros((_PROBES, self.width), np.float32)

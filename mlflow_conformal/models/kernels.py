@@ -3,8 +3,8 @@
 import numpy as np
 from numba import uint32, uint64
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.threads import compiled
+from mlflow_conformal.core.types import Array
 
 _LANES = 512
 

@@ -12,8 +12,8 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.types import Array, Estimator
 
 # Modules whose estimators keep to scikit-learn's conventions for fitted state.
 LIBRARIES = ("sklearn.", "lightgbm.sk", "xgboost.sk")
@@ -31,11 +31,11 @@ _LIKELIEST = (
 )
 
 
-def _module(estimator: Any) -> str:
+def _module(estimator: Estimator) -> str:
     return type(estimator).__module__
 
 
-def split_pipeline(estimator: Any, searches: bool = True) -> tuple[list[Any], Any]:
+def split_pipeline(estimator: Estimator, searches: bool = True) -> tuple[list[Any], Any]:
     """The transformers and the last step of a plain Pipeline, also of the best in ``searches``."""
     if type(estimator) is FrozenEstimator:
         return split_pipeline(estimator.estimator, searches)
@@ -48,7 +48,7 @@ def split_pipeline(estimator: Any, searches: bool = True) -> tuple[list[Any], An
     return [step for step in head if step not in (None, "passthrough")] + more, final
 
 
-def is_fitted(estimator: Any) -> bool:
+def is_fitted(estimator: Estimator) -> bool:
     """False only for an estimator of a known library that says it is not fitted."""
     final = split_pipeline(estimator)[1]
     if _module(final).startswith("catboost"):
@@ -62,23 +62,23 @@ def is_fitted(estimator: Any) -> bool:
     return True
 
 
-def own_classes(estimator: Any) -> Array | None:
+def own_classes(estimator: Estimator) -> Array | None:
     """A fitted classifier's labels. CatBoost's regressors have an empty list of them."""
     classes = getattr(estimator, "classes_", None)
     return None if classes is None or len(classes) == 0 else np.asarray(classes)
 
 
-def predicts_likeliest(estimator: Any) -> bool:
+def predicts_likeliest(estimator: Estimator) -> bool:
     """Whether a classifier is known to have no thresholds or costs of its own."""
     return _module(estimator).startswith(_LIKELIEST)
 
 
-def is_pairwise(estimator: Any) -> bool:
+def is_pairwise(estimator: Estimator) -> bool:
     """Whether the input is a precomputed kernel or distances, with a column for each row."""
     return _module(estimator).startswith("sklearn.") and get_tags(estimator).input_tags.pairwise
 
 
-def reads_text(steps: list[Any]) -> bool:
+def reads_text(steps: list[Estimator]) -> bool:
     """Whether these transformers take a sequence of texts, not a table."""
     for step in steps:
         if isinstance(step, Pipeline | FeatureUnion):
@@ -89,7 +89,7 @@ def reads_text(steps: list[Any]) -> bool:
     return False
 
 
-def booster_prediction_type(estimator: Any) -> str | None:
+def booster_prediction_type(estimator: Estimator) -> str | None:
     """What to ask of XGBoost's own Booster, which under ``multi:softmax`` answers with labels."""
     if not hasattr(estimator, "inplace_predict"):
         return None
@@ -97,7 +97,7 @@ def booster_prediction_type(estimator: Any) -> str | None:
     return "margin" if objective == "multi:softmax" else "value"
 
 
-def unfitted_copy(estimator: Any) -> Any:
+def unfitted_copy(estimator: Estimator) -> Estimator:
     """An estimator with the same settings."""
     if type(estimator) is FrozenEstimator:
         raise ConformalError("A FrozenEstimator cannot be fitted on folds. Unwrap it.")

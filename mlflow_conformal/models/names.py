@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from mlflow_conformal.core.types import ColumnName, Estimator
 
-def feature_names(model: Any) -> list[str] | None:
+
+def feature_names(model: Estimator) -> list[str] | None:
     """Those of an estimator or a booster, in its order; None if it was fitted on an array."""
     names = getattr(model, "feature_names_in_", None)
     if names is None and type(model).__name__ == "Booster":
@@ -21,7 +23,7 @@ def feature_names(model: Any) -> list[str] | None:
     return [str(name) for name in names] if from_frame or list(names) not in invented else None
 
 
-def _first_reader(model: Any) -> Any:
+def _first_reader(model: Estimator) -> Estimator:
     """The fitted estimator to which one of scikit-learn's wrappers hands its input unchanged."""
     if not type(model).__module__.startswith("sklearn.") or hasattr(model, "estimators_features_"):
         return None
@@ -36,7 +38,7 @@ def _first_reader(model: Any) -> Any:
     return next((one for one in inner if hasattr(one, "fit")), None)
 
 
-def matching(names: Sequence[str], present: Sequence[Any]) -> list[Any]:
+def matching(names: Sequence[str], present: Sequence[ColumnName]) -> list[Any]:
     """The input's own label for each name. LightGBM writes spaces as underscores."""
     known = {re.sub(r"\s", "_", str(label)): label for label in present}
     known |= {str(label): label for label in present}

@@ -1,12 +1,12 @@
 """Adapters for MLflow models of any flavour."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.types import ColumnName, Estimator, TableLike
 from mlflow_conformal.models.base import Batch, Model
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.folder import ModelFolder
@@ -28,13 +28,13 @@ class PyfuncModel(Model, kind="mlflow_model"):
         self.folder = folder
         self.uri = uri
 
-    def bind(self, data: Any, spare: Sequence[Any]) -> None:
+    def bind(self, data: TableLike, spare: Sequence[ColumnName]) -> None:
         self.columns_ = self.folder.columns(data)
 
-    def predict(self, batch: Batch) -> Any:
+    def predict(self, batch: Batch) -> TableLike:
         return self.folder.pyfunc.predict(self._as_declared(batch.table.data(self.columns_)))
 
-    def _as_declared(self, data: Any) -> Any:
+    def _as_declared(self, data: TableLike) -> TableLike:
         """Make the harmless casts that MLflow's enforcement refuses to make."""
         inputs = self.folder.inputs()
         if not inputs:
@@ -52,7 +52,7 @@ class PyfuncModel(Model, kind="mlflow_model"):
                 del casts[name]  # MLflow will say that it does not fit.
         return data.astype(casts)
 
-    def native(self) -> Any:
+    def native(self) -> Estimator:
         return self.folder.native()
 
     def describe(self) -> str:
@@ -70,16 +70,16 @@ class NativeModel(EstimatorModel, kind="mlflow_estimator"):
         self.uri = uri
 
     @property
-    def estimator(self) -> Any:
+    def estimator(self) -> Estimator:
         """The estimator inside."""
         return self.folder.pyfunc.get_raw_model()
 
-    def bind(self, data: Any, spare: Sequence[Any]) -> None:
+    def bind(self, data: TableLike, spare: Sequence[ColumnName]) -> None:
         super().bind(data, spare)
         if self.names_ is None:  # It was fitted on an array, whose columns the signature may name.
             self.columns_ = self.folder.columns(data) or self.columns_
 
-    def unfitted(self) -> Any:
+    def unfitted(self) -> Estimator:
         if self.folder.pyfunc.loader_module in ("mlflow.xgboost", "mlflow.catboost"):
             raise settings_lost(f"The model {self.uri}")
         return super().unfitted()

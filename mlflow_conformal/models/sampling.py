@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlflow_conformal.core.table import Table
+from mlflow_conformal.inputs.table import Table
 
 # Enough rows to tell what a model's output is.
 SAMPLE_ROWS = 256

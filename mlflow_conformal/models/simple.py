@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mlflow_conformal.core.types import ColumnName, Estimator, TableLike
 from mlflow_conformal.models.base import Batch, Model
 
 
@@ -15,10 +16,10 @@ class FunctionModel(Model, kind="function_model"):
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
 
-    def predict(self, batch: Batch) -> Any:
+    def predict(self, batch: Batch) -> TableLike:
         return self.function(batch.table.data())
 
-    def native(self) -> Any:
+    def native(self) -> Estimator:
         owner = getattr(self.function, "__self__", None)  # As in ``forest.predict_proba``.
         return owner if hasattr(owner, "predict") else None
 
@@ -26,7 +27,7 @@ class FunctionModel(Model, kind="function_model"):
         return f"function {getattr(self.function, '__name__', type(self.function).__name__)}"
 
     @property
-    def borrowed(self) -> Any:
+    def borrowed(self) -> Estimator:
         return self.function
 
 
@@ -35,13 +36,13 @@ class ColumnModel(Model, kind="column_model"):
 
     reads_features = False
 
-    def __init__(self, names: list[Any]) -> None:
+    def __init__(self, names: list[ColumnName]) -> None:
         self.names = names
 
-    def bind(self, data: Any, spare: Sequence[Any]) -> None:
+    def bind(self, data: TableLike, spare: Sequence[ColumnName]) -> None:
         self.columns_ = self.names
 
-    def predict(self, batch: Batch) -> Any:
+    def predict(self, batch: Batch) -> TableLike:
         if len(self.names) == 1:
             column = batch.table.column(self.names[0])
             # A request may spell a probability as the whole number 0 or 1.
@@ -53,7 +54,7 @@ class ColumnModel(Model, kind="column_model"):
             else pd.DataFrame(columns, None, self.names)
         )
 
-    def _names_of(self, output: Any) -> Sequence[Any] | None:
+    def _names_of(self, output: TableLike) -> Sequence[ColumnName] | None:
         return self.names if all(isinstance(name, str) for name in self.names) else None
 
     def describe(self) -> str:

@@ -3,16 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import generator
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.table import Schema, Table
+from mlflow_conformal.core.types import Array, Estimator
+from mlflow_conformal.inputs.table import Schema, Table
 from mlflow_conformal.models.base import Batch, Model, Results
-from mlflow_conformal.models.encoding import Encoder
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.votes import Summary
 
@@ -55,11 +53,10 @@ class Training:
 
     def errors(self) -> Array:
         """Absolute residuals, or one minus the true class's probability."""
-        return _errors(self.batch.output, self.y)
-
-
-def _errors(output: Array, y: Array) -> Array:
-    return np.asarray(np.abs(y - output) if output.ndim == 1 else 1 - output[np.arange(len(y)), y])
+        output, y = self.batch.output, self.y
+        return np.asarray(
+            np.abs(y - output) if output.ndim == 1 else 1 - output[np.arange(len(y)), y]
+        )
 
 
 def _folds(rows: int, n_folds: int, seed: int) -> list[tuple[Array, Array]]:
@@ -92,7 +89,7 @@ def grown_on(model: Model, y: Array) -> bool:
     if not getattr(final, "bootstrap", False) or not model.has_votes:
         return False
     assert final is not None
-    trees: list[Any] = [getattr(member, "tree_", None) for member in final.estimators_[:3]]
+    trees: list[Estimator] = [getattr(member, "tree_", None) for member in final.estimators_[:3]]
     if None in trees or (
         final.max_samples is None and trees[0].weighted_n_node_samples[0] != len(y)
     ):
@@ -111,15 +108,14 @@ def grown_on(model: Model, y: Array) -> bool:
     return bool(np.ptp(y) > 0)
 
 
-def fit_forest(features: Array, y: Array, seed: int, **options: Any) -> EstimatorModel:
-    """A random forest of our own on encoded features; a classifier if ``y`` holds codes."""
-    from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+def fit_forest(features: Array, y: Array, seed: int, min_samples_leaf: int) -> EstimatorModel:
+    """A regression forest of our own on encoded features."""
+    from sklearn.ensemble import RandomForestRegressor
 
-    classifies = y.dtype.kind == "i"
-    kind = RandomForestClassifier if classifies else RandomForestRegressor
-    settings = {"max_features": 0.33, "n_jobs": -1, "random_state": seed} | options
-    classes = np.arange(y.max() + 1) if classifies else None
-    return EstimatorModel.bound(kind(**settings).fit(features, y), features, classes)
+    forest = RandomForestRegressor(
+        min_samples_leaf=min_samples_leaf, max_features=0.33, n_jobs=-1, random_state=seed
+    )
+    return EstimatorModel.bound(forest.fit(features, y), features)
 
 
 def array_batch(features: Array, model: Model) -> Batch:
@@ -146,7 +142,7 @@ class CrossFitted:
         table: Table,
         y: Array,
         seed: int,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
     ) -> None:
         splits = _folds(len(y), FOLDS, seed)
         self._rows = [held for _, held in splits]
@@ -164,7 +160,7 @@ class CrossFitted:
 
 
 class _HeldOut:
-    """Out-of-bag predictions where the model has them, else those of copies fitted on folds."""
+    """Out-of-bag predictions, else those of copies fitted on folds, else the model's own."""
 
     def __init__(self, model: Model, table: Table, y: Array, seed: int) -> None:
         self.model, self.table, self.y, self.seed = model, table, y, seed
@@ -174,8 +170,7 @@ class _HeldOut:
             return self.model.run_out_of_bag(batch, summaries, self._in_bag)
         if self._cross_fitted is not None:
             return self._cross_fitted.run(batch, summaries)
-        own = self.model.run(batch, summaries)
-        return own | {None: self._unmemorised(batch, own[None])}
+        return self.model.run(batch, summaries)
 
     @cached_property
     def _in_bag(self) -> Array | None:
@@ -192,15 +187,3 @@ class _HeldOut:
         except ConformalError:
             return None
         return copies
-
-    def _unmemorised(self, batch: Batch, own: Array) -> Array:
-        """The model's output, unless it beats a stand-in's out-of-bag output suspiciously well."""
-        features = Encoder().fit(batch.features).transform(batch.features)
-        center, unit = (self.y.mean(), unit_of(self.y - self.y.mean())) if own.ndim == 1 else (0, 1)
-        targets = unitless(self.y - center, unit) if own.ndim == 1 else self.y
-        stand_in = fit_forest(features, targets, self.seed, min_samples_leaf=3)
-        stand_in.classes_ = None if own.ndim == 1 else np.arange(own.shape[1])
-        rows, drawn = array_batch(features, stand_in), in_bag(stand_in, len(self.y))
-        honest = center + unit * stand_in.run_out_of_bag(rows, (), drawn)[None]
-        memorised = _errors(own, self.y).mean() < 0.75 * _errors(honest, self.y).mean()
-        return np.asarray(honest if memorised else own)

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.types import Array
 
 
 class Votes:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.table import Table
+from mlflow_conformal.core.types import Array, Estimator
+from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.models.libraries import LIBRARIES
 from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 
@@ -35,7 +35,7 @@ class Snapshot:
         Whether every change of the model would show in them.
     """
 
-    def __init__(self, model: Any, libraries_only: bool = False) -> None:
+    def __init__(self, model: Estimator, libraries_only: bool = False) -> None:
         self.complete = True
         self._libraries_only = libraries_only
         self._views: list[tuple[Callable[[], Collection[Any]], list[Any]]] = []
@@ -128,7 +128,7 @@ class Watch:
     """
 
     def __init__(
-        self, model: Any, answer: Callable[[Table], Array], rows: Table | None = None
+        self, model: Estimator, answer: Callable[[Table], Array], rows: Table | None = None
     ) -> None:
         self._model, self._answer = model, answer
         self._rows: Table | None = None

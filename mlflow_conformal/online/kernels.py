@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.threads import compiled
+from mlflow_conformal.core.types import Array
 
 
 @compiled("int64[:, ::1](int64[::1], int64, int64[:, ::1], boolean)")

@@ -7,13 +7,13 @@ however often it is looked at.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import as_count, as_finite, as_level, refuse_rows
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.types import Array
 
 _TENTHS = np.arange(1, 10) / 10
 _GRID = tuple((float(a), float(b)) for a in _TENTHS for b in _TENTHS)
@@ -25,19 +25,54 @@ class Martingale:
     def _log_capital(self, p: Array) -> Array:
         raise NotImplementedError
 
-    def log_capital(self, p_values: Any) -> Array:
-        """The natural logarithm of the capital after each p-value."""
+    def log_capital(self, p_values: ArrayLike) -> Array:
+        """Give the natural logarithm of the capital.
+
+        Parameters
+        ----------
+        p_values : array-like of shape (n,)
+            Smoothed semi-online p-values, in order.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            Its value after each p-value.
+        """
         p = as_finite(p_values, "The p-value").flatten()
         refuse_rows((p < 0) | (p > 1), "The p-value is outside [0, 1]", "Pass probabilities.")
         return self._log_capital(p) if len(p) else p
 
-    def capital(self, p_values: Any) -> Array:
-        """The capital after each p-value."""
+    def capital(self, p_values: ArrayLike) -> Array:
+        """Give the capital, which starts at 1.
+
+        Parameters
+        ----------
+        p_values : array-like of shape (n,)
+            Smoothed semi-online p-values, in order.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            Its value after each p-value.
+        """
         with np.errstate(over="ignore"):
             return np.exp(self.log_capital(p_values))
 
-    def first_alarm(self, p_values: Any, false_alarm_rate: float = 0.05) -> int | None:
-        """The position at which the capital first reaches ``1 / false_alarm_rate``, if it does."""
+    def first_alarm(self, p_values: ArrayLike, false_alarm_rate: float = 0.05) -> int | None:
+        """Find where the capital first reaches ``1 / false_alarm_rate``.
+
+        Parameters
+        ----------
+        p_values : array-like of shape (n,)
+            Smoothed semi-online p-values, in order.
+        false_alarm_rate : float, default=0.05
+            The chance of ever raising an alarm on exchangeable rows.
+
+        Returns
+        -------
+        int or None
+            The position of that p-value, if there is one.
+        """
         bar = -np.log(float(as_level(false_alarm_rate, "false_alarm_rate")))
         reached = np.flatnonzero(self.log_capital(p_values) >= bar)
         return int(reached[0]) if len(reached) else None
@@ -45,9 +80,18 @@ class Martingale:
 
 @dataclass(frozen=True)
 class SimpleJumper(Martingale):
-    """Bets ``1 + e·(p − ½)`` for each ``e`` in ``slopes``; each step, ``jump`` of it is rebet.
+    """Bets ``1 + e·(p − ½)`` for several ``e``, and moves capital between them.
 
-    >>> SimpleJumper().first_alarm([0.01] * 20)
+    Parameters
+    ----------
+    jump : float, default=0.01
+        The share of the capital that is spread anew over the bets at each step.
+    slopes : sequence of float, default=(-1, 0, 1)
+        Each ``e``, strictly between −2 and 2.
+
+    Examples
+    --------
+    >>> mc.SimpleJumper().first_alarm([0.01] * 20)
     10
     """
 
@@ -75,9 +119,19 @@ def _awake(p: Array, bets: Sequence[tuple[float, float]], stakes: Array, memory:
 
 @dataclass(frozen=True)
 class SleeperStayer(Martingale):
-    """Each step wakes the share ``rate`` of the sleeping capital, which then keeps to one bet.
+    """Wakes some of the sleeping capital at each step, which then keeps to one bet.
 
-    A bet ``(a, b)`` says that a share ``b`` of the p-values is at most ``a``.
+    Parameters
+    ----------
+    rate : float, default=0.001
+        The share that wakes at each step.
+    bets : sequence of (float, float), default=all pairs of tenths
+        A bet ``(a, b)`` says that a share ``b`` of the p-values is at most ``a``.
+
+    Examples
+    --------
+    >>> mc.SleeperStayer().first_alarm([0.01] * 20) is not None
+    True
     """
 
     rate: float = 0.001
@@ -97,6 +151,20 @@ class SleeperDrifter(Martingale):
     After a change, new rows dilute the ``s`` old ones. So ``n`` steps after waking, the bet
     ``(a, b)`` has moved its ``a`` to ``(s·a + n·b) / (s + n)``, where ``s`` counts to the end of
     the period in which it woke. Time grows with the square of the rows, over ``period``.
+
+    Parameters
+    ----------
+    rate : float, default=0.1
+        The share of the sleeping capital that wakes each time.
+    period : int, default=100
+        The steps between wakings.
+    bets : sequence of (float, float), default=all pairs of tenths
+        A bet ``(a, b)`` says that a share ``b`` of the p-values is at most ``a``.
+
+    Examples
+    --------
+    >>> mc.SleeperDrifter().first_alarm([0.01] * 20) is not None
+    True
     """
 
     rate: float = 0.1
@@ -116,7 +184,18 @@ class SleeperDrifter(Martingale):
 
 @dataclass(frozen=True)
 class Mixture(Martingale):
-    """Equal shares of the capital in several martingales. It is nearly as quick as the best."""
+    """Equal shares of the capital in several martingales. It is nearly as quick as the best.
+
+    Parameters
+    ----------
+    martingales : sequence
+        Such as `SimpleJumper` and `SleeperStayer`.
+
+    Examples
+    --------
+    >>> mc.Mixture([mc.SimpleJumper(), mc.SimpleJumper(0.1)]).capital([0.5]).round(6)
+    array([1.])
+    """
 
     martingales: Sequence[Martingale]
 

@@ -1,55 +1,29 @@
 """Predictors that learn from each label as it arrives."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mlflow_conformal.core.arrays import Array, Seed
-from mlflow_conformal.core.calibration import Rows
 from mlflow_conformal.core.checks import as_amount, as_count, as_level
-from mlflow_conformal.core.distribution import Distribution
-from mlflow_conformal.core.fingerprints import uniform_draws
+from mlflow_conformal.core.contracts import Request
+from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.guarantee import Guarantee
-from mlflow_conformal.core.sources import labelled
-from mlflow_conformal.online.growing import GrowingCalibration
-from mlflow_conformal.predictors.base import ConformalPredictor, as_predictor
-from mlflow_conformal.predictors.regressor import ConformalRegressor
-from mlflow_conformal.predictors.resampling import Bootstrap
-from mlflow_conformal.predictors.views import ClassView, Draws, RegressionView
+from mlflow_conformal.core.parts import changed
+from mlflow_conformal.core.types import Array, Codes, Estimator, PerRow, Seed, TableLike
+from mlflow_conformal.inputs.fingerprints import seed_for
+from mlflow_conformal.inputs.sources import labelled
+from mlflow_conformal.inputs.used_rows import UsedRows
+from mlflow_conformal.online.growing import GrowingRanking
+from mlflow_conformal.predictors.answers import StreamResult
+from mlflow_conformal.predictors.base import Predictor, as_predictor
+from mlflow_conformal.predictors.bootstrap import Bootstrap
+from mlflow_conformal.predictors.calibrator import Calibrator
+from mlflow_conformal.predictors.conformal import ConformalPredictor, answers_type
 from mlflow_conformal.premises.sample import Sample
-
-
-@dataclass(frozen=True)
-class StreamResult:
-    """What a stream said of each row, before it saw that row's label.
-
-    Attributes
-    ----------
-    covered
-        Whether the set or interval held the label.
-    p_values
-        The label's semi-online p-value.
-    levels
-        The confidence level in force, which ``adapt`` moves.
-    intervals, distribution
-        For a regressor: ``(n, 2)`` intervals, and each row's predictive distribution.
-    sets, class_p_values
-        For a classifier: both of shape ``(n, classes)``.
-    """
-
-    covered: Array
-    p_values: Array
-    levels: Array
-    intervals: Array | None = None
-    distribution: Distribution | None = None
-    sets: Array | None = None
-    class_p_values: Array | None = None
-
-    @property
-    def coverage(self) -> float:
-        """The share of rows that were covered."""
-        return float(self.covered.mean())
+from mlflow_conformal.ranking.split import Level, Placement
+from mlflow_conformal.tasks.regression.predictor import ConformalRegressor
 
 
 class Stream:
@@ -59,148 +33,169 @@ class Stream:
 
     Parameters
     ----------
-    predictor
+    predictor : ConformalRegressor or ConformalClassifier
         A calibrated predictor.
-    confidence
+    confidence : float, default=0.9
         The level of the sets or intervals.
-    window
+    window : int, optional
         Keep only this many of the latest scores.
-    adapt
+    adapt : float, default=0.0
         The step γ of adaptive conformal inference (Gibbs and Candès 2021); 0.005 is usual. Each
         miss raises the level of the row's category, and each hit lowers it.
-    smoothing, random_state
-        Whether ties are broken at random, and the seed for that.
+    smoothing : bool, default=False
+        Whether ties are broken at random.
+    random_state : int or Generator, optional
+        The seed for that.
 
     Attributes
     ----------
     predictor
         The stream's present state as a stateless predictor, to query, log and serve. A stream
         made from it goes on where this one stands.
+
+    Examples
+    --------
+    >>> rng, zeros = np.random.default_rng(0), np.zeros((2000, 1))
+    >>> predictor = mc.ConformalRegressor(mc.Column(0)).calibrate(zeros, rng.normal(size=2000))
+    >>> stream = mc.Stream(predictor, window=200, adapt=0.005)
+    >>> round(stream.run(zeros, 3 * rng.normal(size=2000)).coverage, 1)
+    0.9
     """
 
     def __init__(
         self,
-        predictor: ConformalPredictor[Any],
+        predictor: Predictor,
         confidence: float = 0.9,
         window: int | None = None,
         adapt: float = 0.0,
         smoothing: bool = False,
         random_state: Seed = None,
     ) -> None:
-        as_predictor(predictor).require_extensible("A stream")
+        if not isinstance(predictor := as_predictor(predictor), ConformalPredictor):
+            raise ConformalError(f"A predictor for {predictor.task} has no scores to stream.")
+        predictor.calibration_.require_extensible("A stream")
+        self.predictor: ConformalPredictor[Any] = predictor
         self.confidence = as_level(confidence)
         self.window = None if window is None else as_count(window, "window")
         self.adapt = as_amount(adapt, "adapt")
         self._smoothing, self._seed = smoothing, random_state
-        self._arrivals = len(predictor.ledger)
-        self.predictor = predictor
+        self._arrivals = len(predictor.calibration_)
 
-    def run(self, X: Any, y: Any, unseen: bool = False) -> StreamResult:
-        """Go through labelled rows in their order. Call it again as more arrive."""
-        base = self.predictor
-        rows = labelled(X, y).local()
-        table, targets = base.read(rows)
-        readings = base.members.finish(base.members.measure(table))
-        observed = base.observed(readings, table, targets)
-        view, new = base.view_of(table, readings), base.record(observed)
-        # Equal rows need their own draws, and so do rows that each come to a new stream.
-        turns, draws = np.arange(len(table), dtype=np.uint64) + np.uint64(self._arrivals), None
-        if isinstance(view, ClassView):
-            draws = view.draw(self._seed, turns) if self._smoothing else Draws()
-        if draws is not None:  # The draw that is judged must be the one that is kept.
-            new.scores[draws.table] = view.own_scores(targets, draws.u)
-        base.refuse_training_rows(
-            Sample(rows, unseen=unseen), new.calibrated.prints, base.ledger.spent
+    def run(self, X: TableLike, y: PerRow, unseen: bool = False) -> StreamResult:
+        """Go through labelled rows in their order. Call it again as more arrive.
+
+        Parameters
+        ----------
+        X, y, unseen
+            As for ``calibrate``, with ``n`` rows.
+
+        Returns
+        -------
+        StreamResult
+            What was said of each row before its label was known.
+        """
+        old, sample = self.predictor.calibration_, Sample(labelled(X, y).local(), unseen=unseen)
+        calibrator, (table, targets) = Calibrator(old), old.read(sample.rows.local())
+        readings, seed = old.members.read_pooled(table), self._seed
+        observed = calibrator.observed(readings, table, targets)
+        old.refuse_trained(sample, observed.fingerprints, "new", "Leave them out.")
+        if isinstance(seed, int):  # Each call needs draws of its own.
+            seed = seed_for(observed.fingerprints, seed + self._arrivals, "stream")
+        request = Request(self.confidence, {"smoothing": self._smoothing}, seed)
+        answers, new = (
+            answers_type(self.predictor)(old, table, request, readings),
+            calibrator.score(observed),
         )
-        ledger = base.extended_ledger(new)
-        codes = ledger.rows["code"]
-        tables = {
-            k: GrowingCalibration(s, codes, len(new), self.window) for k, s in ledger.scores.items()
+        new.scores |= answers.judged_scores(targets)
+        calibrator.append_to(old, new, UsedRows(observed.fingerprints))
+        draft = calibrator.draft
+        codes = draft.scores.codes[len(old) :]
+        answers.placement = Placement(codes)
+        answers.rankings = {
+            name: GrowingRanking(scores, draft.scores.codes, len(new), self.window)
+            for name, scores in draft.scores.scores.items()
         }
-        view = replace(view, tables=tables, rows=Rows(codes[len(base.ledger) :]))
         # The categories' levels, which the rows move as they pass.
-        levels = np.full(len(ledger.sizes) - 1, float(self.confidence))
-        known = np.arange(len(base.ledger.sizes) - 1)
-        levels[known] = base.ledger.level(self.confidence, known)
-        if draws is None:
-            keys = new.calibrated.prints + turns
-            result = self._regress(view, targets, levels, keys)
-        else:
-            result = self._classify(view, targets, draws, levels)
-        adapted, guarantee, premises = None, base.guarantee, base.premises_
+        levels = np.full(len(draft.scores.sizes) - 1, float(self.confidence))
+        known = np.arange(len(old.scores.sizes) - 1)
+        levels[known] = old.scores.level(self.confidence, known)
+        result = answers.replay(targets, partial(self._levels_in_force, levels, codes))
+        if self.window:
+            calibrator.keep_latest(self.window)
         if self.adapt:
-            adapted, guarantee = (float(self.confidence), levels), Guarantee.LONG_RUN
-        elif guarantee == Guarantee.LONG_RUN:
-            guarantee = Guarantee.APPROXIMATE
-        elif guarantee == Guarantee.FINITE_SAMPLE and premises[1][1] != "declared":
-            found = base.exchangeability_of(Sample(rows), observed, new)
+            draft.scores = replace(draft.scores, adapted=(float(self.confidence), levels))
+            draft.guarantee = Guarantee.LONG_RUN.value
+        elif old.guarantee == Guarantee.LONG_RUN:
+            draft.guarantee = Guarantee.APPROXIMATE.value
+        elif old.guarantee == Guarantee.FINITE_SAMPLE and old.premises[1].status != "declared":
+            found = calibrator.test(sample, observed, new)
             if found.violated:
-                guarantee, premises = Guarantee.APPROXIMATE, [premises[0], tuple(found)]
-        self.predictor = base.replace(
-            ledger_=ledger.latest(self.window, adapted),
-            guarantee_=guarantee.value,
-            premises_=premises,
-            confidence_=float(self.confidence),
-        )
+                draft.guarantee, draft.premises = (
+                    Guarantee.APPROXIMATE.value,
+                    (old.premises[0], found),
+                )
+        draft.confidence = float(self.confidence)
+        self.predictor = changed(self.predictor, calibration_=draft)
         self._arrivals += len(table)
         return result
 
-    def _levels_in_force(
-        self, p_values: Array, codes: Array, levels: Array, whole: bool = False
-    ) -> Any:
-        """Move ``levels`` row by row. Gives, before each turn, the row's own or the ``whole``."""
-        target = float(self.confidence)
+    def _levels_in_force(self, levels: Array, codes: Array, p_values: Array, asked: Codes) -> Level:
+        """Move ``levels`` row by row. Gives those of the ``asked`` categories before each turn."""
         if not self.adapt:
             return self.confidence
-        seen = np.empty((len(codes), len(levels)) if whole else len(codes))
+        wanted = np.broadcast_to(asked, (len(codes), *np.shape(asked)[1:]))
+        seen, target = np.empty(wanted.shape), float(self.confidence)
         for row, (p, code) in enumerate(zip(p_values.tolist(), codes.tolist(), strict=True)):
-            level = levels.item(code)
-            seen[row] = levels if whole else level
+            seen[row], level = levels[wanted[row]], levels.item(code)
             levels[code] = level + self.adapt * (target - (p + level > 1 + 1e-12))
         return seen
 
-    def _regress(self, view: RegressionView, y: Array, levels: Array, keys: Array) -> StreamResult:
-        tau = uniform_draws(self._seed, lambda: keys, (1, len(y)))[0] if self._smoothing else None
-        tally = view.ranking.tally(view.score, view.location, y, view.rows)
-        used = self._levels_in_force(
-            tally.p_value(None, view.score.two_sided), view.rows.codes, levels
-        )
-        intervals, empty = replace(view, levels=used).interval(self.confidence)
-        return StreamResult(
-            covered=(intervals[:, 0] <= y) & (y <= intervals[:, 1]) & ~empty,
-            p_values=tally.p_value(tau, view.score.two_sided),
-            levels=np.full(len(y), used, np.float64),
-            intervals=intervals,
-            distribution=view.distribution(),
-        )
-
-    def _classify(self, view: ClassView, y: Array, draws: Draws, levels: Array) -> StreamResult:
-        own, p = (np.arange(len(y)), y), view.p_values(draws)
-        used = self._levels_in_force(p[own], view.rows.codes, levels, whole=view.by_class)
-        used = used[:, None] if np.ndim(used) == 1 else used
-        sets = replace(view, levels=used).sets(self.confidence, draws)
-        in_force = np.full(p.shape, used, np.float64)[own]
-        return StreamResult(sets[own], p[own], in_force, sets=sets, class_p_values=p)
-
 
 def enbpi(
-    estimator: Any,
-    X: Any,
-    y: Any,
+    estimator: Estimator,
+    X: TableLike,
+    y: PerRow,
     confidence: float = 0.9,
     block_size: int = 1,
     n_resamples: int = 30,
     adapt: float = 0.0,
     **options: Any,
 ) -> Stream:
-    """Ensemble batch prediction intervals for a time series (Xu and Xie 2021).
+    """Start ensemble batch prediction intervals for a time series (Xu and Xie 2021).
 
-    Members are fitted on block resamples of the history ``X, y``. Their out-of-bag errors fill a
-    window, in which each new error replaces the oldest. ``options`` go to `ConformalRegressor`.
+    Members are fitted on block resamples of the history. Their out-of-bag errors fill a window, in
+    which each new error replaces the oldest.
+
+    Parameters
+    ----------
+    estimator : estimator
+        A regressor to fit.
+    X : table of shape (n, n_features)
+        The history, in order of time.
+    y : array-like of shape (n,)
+        Its targets.
+    confidence, adapt
+        As for `Stream`.
+    block_size, n_resamples
+        As for `Bootstrap`.
+    **options
+        For `ConformalRegressor`.
+
+    Returns
+    -------
+    Stream
+        Ready for the rows that follow.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import Ridge
+    >>> X = np.random.default_rng(0).normal(size=(120, 2))
+    >>> stream = enbpi(Ridge(), X[:100, :1], X[:100].sum(axis=1), block_size=5)
+    >>> stream.run(X[100:, :1], X[100:].sum(axis=1)).intervals.shape
+    (20, 2)
     """
-    cv = Bootstrap(n_resamples, block_size, plus=False)
+    rows, cv = labelled(X, y).local(), Bootstrap(n_resamples, block_size, plus=False)
     options.setdefault("nonconformity", "signed")
-    rows = labelled(X, y).local()
     predictor = ConformalRegressor(estimator, cv=cv, **options)
     predictor.fit(rows.data, rows.y, time=np.arange(len(rows)))
-    return Stream(predictor, confidence, window=len(predictor.ledger), adapt=adapt)
+    return Stream(predictor, confidence, window=len(predictor.calibration_), adapt=adapt)

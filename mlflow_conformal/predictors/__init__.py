@@ -1,1 +1,1 @@
-"""The conformal classifier and regressor, composed of the packages above."""
+"""The contract of a predictor, and the calibration that the conformal tasks share."""

@@ -1,83 +1,78 @@
 """Underlying models, each with the signals that read its output."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import Categories
-from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.limits import PIECE_CELLS
-from mlflow_conformal.core.parts import Part
-from mlflow_conformal.core.sources import Columns, stack
-from mlflow_conformal.core.table import Table
+from mlflow_conformal.core.parts import Part, State, changed, fresh
+from mlflow_conformal.core.records import concatenate
 from mlflow_conformal.core.threads import pieces
+from mlflow_conformal.core.types import Array, ColumnName
+from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.models.base import Batch, Model
-from mlflow_conformal.models.estimator import EstimatorModel
-from mlflow_conformal.models.pyfunc import mlflow_model
-from mlflow_conformal.models.simple import ColumnModel, FunctionModel
 from mlflow_conformal.models.training import Training, gather
 from mlflow_conformal.models.votes import Summary, Votes
-from mlflow_conformal.signals.base import Column, Signal
+from mlflow_conformal.signals.base import Signal
+
+C = TypeVar("C", Array, Categories)
 
 
-def as_model(spec: Any) -> Model:
-    """The adapter that a ``model`` argument means."""
-    if isinstance(spec, Model):
-        return spec.fresh()
-    if isinstance(spec, Column):
-        return ColumnModel(list(spec.named_columns()))
-    if isinstance(spec, str) or hasattr(spec, "__fspath__"):
-        return mlflow_model(str(spec))
-    if any(hasattr(spec, name) for name in ("predict", "predict_proba", "fit")):
-        return EstimatorModel(spec)
-    if callable(spec):
-        return FunctionModel(spec)
-    raise ConformalError(
-        "model must be a fitted estimator, a function, an MLflow model URI or a Column, "
-        f"not {type(spec).__name__}."
-    )
+@dataclass(frozen=True)
+class Readings(Generic[C]):
+    """What a model and the signals in each slot say of some rows.
+
+    As measured, ``mondrian`` holds the values to be grouped. Once transformed, it holds categories.
+    """
+
+    output: Array
+    difficulty: Array | None = None
+    band: Array | None = None
+    mondrian: C | None = None
+    weights: Array | None = None
 
 
+@dataclass(eq=False)
 class Member(Part, kind="member"):
-    """A model, and signals by slot: ``difficulty``, ``band``, ``mondrian`` and ``weights``."""
+    """A model, and its signals by the slots of `Readings`."""
 
-    def __init__(self, model: Model, signals: dict[str, Signal]) -> None:
-        self.model = model
-        self.signals = signals
+    model: Model
+    signals: dict[str, Signal]
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         if self.summaries():
             Votes.none().average()  # Compiles the kernels.
-
-    def models(self) -> list[Model]:
-        """The model, and any that give the band's quantiles."""
-        return [self.model, *getattr(self.signals.get("band"), "models_", ())]
 
     def sources(self) -> list[Signal]:
         """The distinct signals that learn and measure."""
         return list(dict.fromkeys(signal.source() for signal in self.signals.values()))
+
+    def models(self) -> list[Model]:
+        """The model, and the user's other models that signals call."""
+        return [self.model, *(model for source in self.sources() for model in source.models_)]
 
     def summaries(self) -> list[Summary]:
         """What the signals read of the model's votes."""
         return [summary for source in self.sources() for summary in source.summaries()]
 
     @property
-    def learns(self) -> bool:
-        """Whether any signal needs labelled rows of its own."""
-        return any(source.learns for source in self.sources())
+    def needs_labels(self) -> bool:
+        """Whether any signal learns from labelled rows of its own."""
+        return any(source.needs_labels for source in self.sources())
 
-    def named_columns(self) -> list[Any]:
+    def named_columns(self) -> list[ColumnName]:
         """The columns that signals name."""
         return [name for source in self.sources() for name in source.named_columns() or ()]
 
-    def needed_columns(self) -> Sequence[Any] | None:
+    def needed_columns(self) -> Sequence[ColumnName] | None:
         """The columns that the model and the signals read, or None for all."""
-        model, sources = self.model, self.sources()
+        model = self.model
         everything = model.columns_ is None or any(
             source.named_columns() is None or (source.reads_features and not model.reads_features)
-            for source in sources
+            for source in self.sources()
         )
         return None if everything else [*(model.columns_ or ()), *self.named_columns()]
 
@@ -88,41 +83,46 @@ class Member(Part, kind="member"):
     def learn(self, training: Training) -> None:
         """Fit the signals that learn from labels."""
         for source in self.sources():
-            if source.learns:
+            if source.needs_labels:
                 source.learn(training)
 
-    def measure(self, batch: Batch) -> Columns:
-        """The model's ``output``, and each slot's raw values."""
-        return {"output": batch.output} | {slot: s.read(batch) for slot, s in self.signals.items()}
+    def measure(self, batch: Batch) -> Readings[Array]:
+        """The model's output, and each slot's raw values."""
+        return Readings(batch.output, **{slot: s.read(batch) for slot, s in self.signals.items()})
 
-    def measure_held_out(self, training: Training, n_folds: int) -> Columns:
+    def measure_held_out(self, training: Training, n_folds: int) -> Readings[Array]:
         """``measure`` on the training rows, by copies of the signals that did not learn them."""
         folds = training.folds(n_folds)
         for source in self.sources():
-            if source.learns and source not in training.batch.memo:
+            if source.needs_labels and source not in training.batch.memo:
                 parts = []
                 for learnt, held in folds:
-                    copy = source.fresh()
+                    copy = fresh(source)
                     copy.learn(training.take(learnt))
                     parts.append(copy.measure(training.batch.take(held)))
                 training.batch.memo[source] = gather(parts, [held for _, held in folds])
         return self.measure(training.batch)
 
-    def settle(self, measured: Columns) -> None:
+    def fit_unlabelled(self, measured: Readings[Array]) -> None:
         """Fit scales and edges."""
         for slot, signal in self.signals.items():
-            signal.settle(measured[slot])
+            signal.fit_unlabelled(getattr(measured, slot))
 
-    def finish(self, measured: Columns) -> dict[str, Any]:
+    def transform(self, measured: Readings[Array]) -> Readings[Categories]:
         """Replace each slot's raw values by its final ones."""
-        return measured | {slot: s.finish(measured[slot]) for slot, s in self.signals.items()}
+        final = {slot: s.transform(getattr(measured, slot)) for slot, s in self.signals.items()}
+        return Readings(measured.output, **final)
+
+    def read(self, batch: Batch) -> Readings[Categories]:
+        """Measure and transform."""
+        return self.transform(self.measure(batch))
 
 
+@dataclass(eq=False)
 class Members(Part, kind="members"):
     """One member, or one for each fold. The first also holds the categorizer that all share."""
 
-    def __init__(self, members: list[Member]) -> None:
-        self.members = members
+    members: list[Member]
 
     def __len__(self) -> int:
         return len(self.members)
@@ -132,8 +132,8 @@ class Members(Part, kind="members"):
         """The only member, unless the predictor has ``cv``."""
         return self.members[0]
 
-    def runs(self, rows: int) -> list[slice]:
-        """Runs of rows that are short enough to keep every member's output in memory."""
+    def pieces(self, rows: int) -> list[slice]:
+        """Pieces of the rows that are short enough to keep every member's output in memory."""
         classes = self.first.model.classes_
         cells = len(self) * (1 if classes is None else len(classes))
         return pieces(rows, rows if len(self) == 1 else 4 * PIECE_CELLS // cells)
@@ -143,64 +143,44 @@ class Members(Part, kind="members"):
         total = sum(Batch(table, member.model).output for member in self.members)
         return np.asarray(total / len(self))
 
-    def own_labels(self, table: Table) -> Array | None:
-        """The class that most models choose; None if they choose the likeliest."""
-        votes = [member.model.own_labels(table) for member in self.members]
-        if any(vote is None for vote in votes):
-            return None
-        counts = np.zeros((len(table), np.array(votes).max() + 1), np.intp)
-        for vote in votes:
-            counts[np.arange(len(table)), vote] += 1
-        return np.asarray(counts.argmax(axis=1))
-
-    def readings(self, table: Table, batch: Batch | None = None) -> dict[str, Any]:
+    def read(self, table: Table, batch: Batch | None = None) -> Readings[Categories]:
         """Final readings. Those of several members get a second axis."""
         first, *others = self.members
-        readings = first.finish(first.measure(first.batch(table) if batch is None else batch))
-        if others:
-            rest = [member.finish(member.measure(member.batch(table))) for member in others]
-            for name in rest[0]:
-                readings[name] = np.stack([readings[name], *(one[name] for one in rest)], axis=1)
-        return readings
+        readings = first.read(first.batch(table) if batch is None else batch)
+        if not others:
+            return readings
+        every = [readings, *(member.read(member.batch(table)) for member in others)]
+        stacked: State = {
+            slot: np.stack([getattr(r, slot) for r in every], 1) for slot in self._own_slots
+        }
+        return replace(readings, **stacked)
 
-    def pooled(self, readings: dict[str, Any]) -> dict[str, Any]:
+    @property
+    def _own_slots(self) -> tuple[str, ...]:
+        return "output", *self.members[1].signals
+
+    def pooled(self, readings: Readings[Categories]) -> Readings[Categories]:
         """The readings of the members' mean, as if it were one model."""
         if len(self) == 1:
             return readings
-        own = ("output", *self.members[1].signals)
-        return readings | {name: readings[name].mean(axis=1) for name in own}
+        return replace(readings, **{s: getattr(readings, s).mean(1) for s in self._own_slots})
 
-    def measure(self, table: Table) -> Columns:
-        """Plain arrays, one entry a row, that ``finish`` turns into pooled readings."""
-        if len(self) == 1:
-            return self.first.measure(self.first.batch(table))
-        parts = [self.pooled(self.readings(table.take(run))) for run in self.runs(len(table))]
-        return stack(
-            part | ({"mondrian": part["mondrian"].labels()} if "mondrian" in part else {})
-            for part in parts
-        )
+    def read_pooled(self, table: Table) -> Readings[Categories]:
+        """``pooled`` readings of any number of rows."""
+        parts = self.pieces(len(table))
+        return concatenate([self.pooled(self.read(table.take(piece))) for piece in parts])
 
-    def without(self, slot: str) -> "Members":
+    def without(self, slot: str) -> Self:
         """The same members, with one slot empty."""
-        return Members(
-            [
-                Member(m.model, {k: s for k, s in m.signals.items() if k != slot})
-                for m in self.members
-            ]
-        )
+        kept = ({k: s for k, s in member.signals.items() if k != slot} for member in self.members)
+        return type(self)([Member(m.model, s) for m, s in zip(self.members, kept, strict=True)])
 
-    def recategorized(self, measured: Columns) -> "Members":
-        """The same members, with a single member's categorizer settled on other rows."""
-        first = self.first
-        if len(self) > 1 or "mondrian" not in first.signals:
+    def recategorized(self, measured: Readings[Array]) -> Self:
+        """A single member, with its categorizer fitted on other rows."""
+        if measured.mondrian is None:
             return self
-        categorizer = first.signals["mondrian"].replace()
-        categorizer.settle(measured["mondrian"])
-        return Members([Member(first.model, first.signals | {"mondrian": categorizer})])
-
-    def finish(self, measured: Columns) -> dict[str, Any]:
-        """The second half of ``measure``."""
-        if len(self) == 1:
-            return self.first.finish(measured)
-        named = {"mondrian": Categories.of(measured["mondrian"])} if "mondrian" in measured else {}
-        return measured | named
+        categorizer = changed(self.first.signals["mondrian"])
+        categorizer.fit_unlabelled(measured.mondrian)
+        return type(self)(
+            [Member(self.first.model, self.first.signals | {"mondrian": categorizer})]
+        )

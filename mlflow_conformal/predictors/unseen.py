@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.assumptions import UNSEEN, Assumption
 from mlflow_conformal.core.errors import SeenRowsError
-from mlflow_conformal.core.table import Table
+from mlflow_conformal.core.types import Array
+from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.models.base import Model
-from mlflow_conformal.premises.assumptions import UNSEEN, Assumption
 from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.premises.seen import training_evidence
 

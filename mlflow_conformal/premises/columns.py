@@ -1,13 +1,12 @@
 """Which columns of a table could tell a row's time or entity, by their form and name."""
 
 import re
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.types import Array, ColumnName
 from mlflow_conformal.premises.sample import as_instants
 
 _ID_WORD = re.compile(
@@ -19,23 +18,23 @@ _TIME_WORDS = frozenset({"time", "timestamp", "ts", "date", "datetime", "year"})
 _FEWEST_ENTITIES, _FEWEST_NAMED_ENTITIES = 50, 10
 
 
-def _words(name: Any) -> list[str]:
+def _words(name: ColumnName) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))]
 
 
-def is_named_as_id(name: Any) -> bool:
+def is_named_as_id(name: ColumnName) -> bool:
     """Whether a name is like ``patient``, ``store_id`` or ``CustomerNo``."""
     words = [word for word in _words(name) if word not in ("no", "nr", "nbr", "number", "code")]
     return bool(words) and _ID_WORD.fullmatch(words[-1]) is not None
 
 
-def is_named_as_time(name: Any) -> bool:
+def is_named_as_time(name: ColumnName) -> bool:
     """Whether a name is like ``timestamp`` or ``order_date``."""
     words = _words(name)
     return bool(words) and words[-1] in _TIME_WORDS and (len(words) == 1 or words[-1] != "year")
 
 
-def time_columns(frame: pd.DataFrame) -> dict[Any, Array]:
+def time_columns(frame: pd.DataFrame) -> dict[str, Array]:
     """The instants in each complete column of dates, or of numbers that are named as a time."""
     found = {}
     for name, column in frame.items():
@@ -52,7 +51,7 @@ def time_columns(frame: pd.DataFrame) -> dict[Any, Array]:
     return found
 
 
-def entity_columns(frame: pd.DataFrame) -> dict[Any, Array]:
+def entity_columns(frame: pd.DataFrame) -> dict[str, Array]:
     """Codes, in the order of the values, of each column that could name recurring entities."""
     found = {}
     for name, column in frame.items():
@@ -72,7 +71,7 @@ def entity_columns(frame: pd.DataFrame) -> dict[Any, Array]:
     return found
 
 
-def is_row_number(name: Any, column: pd.Series) -> bool:
+def is_row_number(name: ColumnName, column: pd.Series) -> bool:
     """Whether whole numbers only count or identify the rows."""
     if column.dtype.kind not in "iu" or column.nunique() <= max(0.9 * len(column), 20):
         return False

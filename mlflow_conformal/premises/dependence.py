@@ -5,16 +5,15 @@ with ties broken at random, so that on exchangeable rows every order is equally 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import generator
-from mlflow_conformal.core.runs import sorting
+from mlflow_conformal.core.types import Array, ColumnName
 from mlflow_conformal.premises.columns import is_named_as_id, is_sorted
+from mlflow_conformal.ranking.segments import sorting
 
 FEWEST_ROWS = 30
 _MOST_ROWS, _STRETCHES = 20_000, 20
@@ -32,10 +31,10 @@ def stretches(rows: int, most: int = _MOST_ROWS) -> Array:
     return (starts[:, None] + np.arange(most // _STRETCHES)).ravel()
 
 
-def sorted_by_label(y: Array, classes: bool) -> bool:
-    """Whether the rows come in a few blocks of each class, or a few sorted runs of the target."""
+def sorted_by_label(y: Array) -> bool:
+    """Whether the rows come in a few blocks of each class, or a few sorted stretches of floats."""
     runs = int(np.clip(len(y) // 50, 1, _SORTED_RUNS))
-    if not classes:
+    if y.dtype.kind == "f":
         return is_sorted(y, runs)
     changes = int((y[1:] != y[:-1]).sum())
     unsorted = len(y) * (1 - ((np.bincount(y) / len(y)) ** 2).sum())
@@ -74,7 +73,7 @@ class Errors:
             return "the errors change from one stretch of rows to another"
         return None
 
-    def likeness(self, name: Any, column: pd.Series, codes: Array) -> tuple[float, float]:
+    def likeness(self, name: ColumnName, column: pd.Series, codes: Array) -> tuple[float, float]:
         """The correlation of errors in rows with the same code, and its standard error.
 
         A measurement, unlike a serial number, makes nearby values alike too. That is taken off.
@@ -93,7 +92,7 @@ class Errors:
             alike, variance = alike - products[:, ~same].mean(axis=1), variance + 1 / (~same).sum()
         return float(alike[0]), float(np.sqrt(variance))
 
-    def within_entities(self, name: Any, column: pd.Series, codes: Array) -> str | None:
+    def within_entities(self, name: ColumnName, column: pd.Series, codes: Array) -> str | None:
         """What shows that rows with the same value in a column err alike, if anything."""
         alike, error = self.likeness(name, column, codes)
         if alike <= max(_SHARED, _Z * error):

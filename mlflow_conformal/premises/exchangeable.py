@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.sources import LocalRows
-from mlflow_conformal.premises.assumptions import EXCHANGEABLE, Assumption
+from mlflow_conformal.core.assumptions import EXCHANGEABLE, Assumption
+from mlflow_conformal.core.types import Array
+from mlflow_conformal.inputs.sources import LocalRows
 from mlflow_conformal.premises.columns import entity_columns, time_columns
 from mlflow_conformal.premises.dependence import (
     FEWEST_ROWS,
@@ -28,7 +28,7 @@ _ADAPT = (
 class Scored(NamedTuple):
     """Rows' errors (the signed one first), targets, Mondrian categories and fingerprints.
 
-    A classifier's targets are whole numbers, and a regressor's are floats.
+    Targets are floats, or the codes of labels.
     """
 
     errors: Sequence[Array]
@@ -52,7 +52,7 @@ def exchangeability(sample: Sample, scored: Scored) -> Assumption:
         if finding is not None:
             detail = f"{finding[0].upper()}{finding[1:]}. {remedy}"
             return Assumption(EXCHANGEABLE, "checked", detail, True)
-    if sorted_by_label(scored.y, scored.y.dtype.kind != "f"):
+    if sorted_by_label(scored.y):
         detail = "The rows are sorted by their label, which could hide an order in time."
         return Assumption(EXCHANGEABLE, "assumed", detail)
     return Assumption(EXCHANGEABLE, "checked", "The errors show no sequence, times or entities.")
@@ -61,7 +61,7 @@ def exchangeability(sample: Sample, scored: Scored) -> Assumption:
 def _findings(sample: Sample, scored: Scored) -> Iterator[tuple[str | None, str]]:
     """The result of each test with its remedy, those that name a column first."""
     rows, classes = stretches(len(scored.y)), scored.y.dtype.kind != "f"
-    by_label, strata = sorted_by_label(scored.y, classes), scored.categories[rows].astype(np.intp)
+    by_label, strata = sorted_by_label(scored.y), scored.categories[rows].astype(np.intp)
     if by_label and classes:
         strata = strata * (scored.y.max() + 1) + scored.y[rows]
     errors = Errors([values[rows] for values in scored.errors], strata)

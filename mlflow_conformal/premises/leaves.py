@@ -14,8 +14,8 @@ import pandas as pd
 from scipy import special
 from sklearn.utils import check_array
 
-from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.table import column_of
+from mlflow_conformal.core.types import Array, Estimator, TableLike
+from mlflow_conformal.inputs.table import column_of
 
 LEAVES = 6000
 _TREES = 100
@@ -43,7 +43,7 @@ class Leaves(NamedTuple):
         Whether those sums weigh one class more.
     """
 
-    X: Any
+    X: TableLike
     reached: Array
     sizes: list[Array]
     splits: Array
@@ -78,7 +78,7 @@ class Leaves(NamedTuple):
         return np.asarray(values if values.dtype.kind in "fiu" else pd.factorize(values)[0], float)
 
 
-def read_leaves(model: Any, X: Any) -> Leaves | None:
+def read_leaves(model: Estimator, X: TableLike) -> Leaves | None:
     """The leaves of a model that is made of trees."""
     readers = {
         "lightgbm": _lightgbm,
@@ -96,13 +96,13 @@ def read_leaves(model: Any, X: Any) -> Leaves | None:
     return None
 
 
-def trees_of(model: Any) -> list[Any]:
+def trees_of(model: Estimator) -> list[Any]:
     """The first trees of a scikit-learn tree or forest; none for another model."""
     members = getattr(model, "estimators_", [model])[:_TREES]
     return [member for member in members if hasattr(member, "tree_")]
 
 
-def _scikit_learn(members: Any, X: Any, subsets: Any, outputs: Any) -> Leaves:
+def _scikit_learn(members: Any, X: TableLike, subsets: Any, outputs: Any) -> Leaves:
     X = check_array(X, accept_sparse="csr", dtype=np.float32, ensure_all_finite=False)
     reached, sizes, splits = [], [], []
     for number, member in enumerate(members):
@@ -122,7 +122,7 @@ def _binned(columns: Any, thresholds: Any) -> Array:
     return np.array([np.concatenate(columns), cuts, np.ones(len(cuts))])
 
 
-def read_forest(model: Any, X: Any, n_trees: int = _TREES) -> Leaves:
+def read_forest(model: Estimator, X: TableLike, n_trees: int = _TREES) -> Leaves:
     """The leaves of a scikit-learn tree, or of a forest's first trees."""
 
     def outputs() -> list[Array]:
@@ -145,18 +145,18 @@ def _middle(rounds: int, trees_a_round: int = 1) -> slice:
     return slice((rounds - wanted) // 2, (rounds + wanted) // 2)
 
 
-def _staged(model: Any, X: Any, rounds: int) -> list[Array]:
+def _staged(model: Estimator, X: TableLike, rounds: int) -> list[Array]:
     stages = (getattr(model, "staged_predict_proba", None) or model.staged_predict)(X)
     kept = [stage for done, stage in enumerate(stages, 1) if done in (rounds // 2, rounds)]
     return [kept[0], kept[-1]]
 
 
-def _gradient_boosting(model: Any, X: Any) -> Leaves:
+def _gradient_boosting(model: Estimator, X: TableLike) -> Leaves:
     members = model.estimators_[_middle(*model.estimators_.shape)].ravel()
     return _scikit_learn(members, X, None, lambda: _staged(model, X, len(model.estimators_)))
 
 
-def _hist_gradient_boosting(model: Any, X: Any) -> Leaves:
+def _hist_gradient_boosting(model: Estimator, X: TableLike) -> Leaves:
     stages = model._predictors[_middle(model.n_iter_, model.n_trees_per_iteration_)]
     trees = [copy.copy(tree) for stage in stages for tree in stage]
     for tree in trees:  # There is no apply, so copies predict their leaves' numbers.
@@ -180,8 +180,8 @@ def _numbers(pattern: str, text: str, separator: str) -> list[Array]:
     return [np.fromstring(found, sep=separator) for found in re.findall(pattern, text)]
 
 
-def _lightgbm(model: Any, X: Any) -> Leaves:
-    booster = getattr(model, "booster_", model)
+def _lightgbm(model: Estimator, X: TableLike) -> Leaves:
+    booster: Estimator = getattr(model, "booster_", model)
     rounds = booster.current_iteration()
     read = _middle(rounds, booster.num_model_per_iteration())
     span = {"start_iteration": read.start, "num_iteration": read.stop - read.start}
@@ -199,7 +199,7 @@ def _lightgbm(model: Any, X: Any) -> Leaves:
     )
 
 
-def _xgboost(model: Any, X: Any) -> Leaves:
+def _xgboost(model: Estimator, X: TableLike) -> Leaves:
     booster = model.get_booster() if hasattr(model, "get_booster") else model
     missing = getattr(model, "missing", np.nan)
     rows = sys.modules["xgboost"].DMatrix(X, missing=missing, enable_categorical=True)
@@ -238,7 +238,7 @@ def _xgboost(model: Any, X: Any) -> Leaves:
     return leaves._replace(hessians=hessians, class_weighted=float(weight) != 1)
 
 
-def _catboost(model: Any, X: Any) -> Leaves:
+def _catboost(model: Estimator, X: TableLike) -> Leaves:
     read, classifies = _middle(model.tree_count_), len(model.classes_) > 0
     if len(model.classes_) > 2:  # get_leaf_weights fails where a leaf holds several values.
         part = model.copy()

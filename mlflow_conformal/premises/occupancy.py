@@ -7,7 +7,7 @@ Let f be the number of rows over the number of training rows. Against the stored
 import numpy as np
 from scipy import special
 
-from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.types import Array
 from mlflow_conformal.premises.evidence import LEVEL, UNCHECKED, Evidence
 from mlflow_conformal.premises.leaves import LEAVES, Leaves
 

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.fingerprints import fingerprints
-from mlflow_conformal.core.table import Schema, Table, take
+from mlflow_conformal.core.types import Array, Estimator, TableLike
+from mlflow_conformal.inputs.fingerprints import fingerprints
+from mlflow_conformal.inputs.table import Schema, Table, take
 from mlflow_conformal.premises.evidence import LEVEL, UNCHECKED, Evidence
 from mlflow_conformal.premises.leaves import Leaves, read_forest, trees_of
 
@@ -35,7 +35,7 @@ def _by_chance(counts: Array) -> float:
     return (paired + 1) / (alone + paired + 1)
 
 
-def stored_rows(model: Any, X: Any, y: Array) -> Evidence:
+def stored_rows(model: Estimator, X: TableLike, y: Array) -> Evidence:
     """Look the rows up among those that a neighbours model stores."""
 
     def hashed(rows: Any, labels: Array) -> Array:
@@ -50,7 +50,7 @@ def stored_rows(model: Any, X: Any, y: Array) -> Evidence:
     return _verdict(hits, copies == 0, _by_chance(counts.to_numpy()), reason)
 
 
-def recalled_rows(model: Any, X: Any, y: Array) -> Iterator[Evidence]:
+def recalled_rows(model: Estimator, X: TableLike, y: Array) -> Iterator[Evidence]:
     """Ask which trees of a scikit-learn tree or forest can have been grown on each row."""
     trees = [member.tree_ for member in trees_of(model)]
     leaves, y = read_forest(model, take(X, slice(_ROWS))), y[:_ROWS]
@@ -81,7 +81,7 @@ def recalled_rows(model: Any, X: Any, y: Array) -> Iterator[Evidence]:
     yield UNCHECKED if twins else found
 
 
-def _barred(tree: Any, leaves: Array, y: Array, classifies: bool) -> Array:
+def _barred(tree: Estimator, leaves: Array, y: Array, classifies: bool) -> Array:
     """The rows whose label cannot be among those of their leaf."""
     if classifies:
         return np.asarray((tree.value[leaves, 0, y] == 0) | (y < 0))
@@ -91,7 +91,7 @@ def _barred(tree: Any, leaves: Array, y: Array, classifies: bool) -> Array:
     return np.asarray(np.abs(y - tree.value[leaves, 0, 0]) > reach * (1 + 1e-6) + 1e-12 * np.abs(y))
 
 
-def _in_bags(model: Any, barred: Array) -> tuple[Array, Array]:
+def _in_bags(model: Estimator, barred: Array) -> tuple[Array, Array]:
     """Rows barred only from trees that left out one training row, and rows that match none."""
     n_trees = min(len(barred), max(_BAG_CELLS // model._n_samples, 1))
     first = copy.copy(model)  # The bags are drawn anew when asked for, so ask for few.

@@ -1,17 +1,34 @@
 """Labelled rows, with what the user says about how they were drawn."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_vector, generator, refuse_rows
 from mlflow_conformal.core.errors import ConformalError, SeenRowsError, listing
-from mlflow_conformal.core.sources import Columns, LocalRows, SparkRows, Work, labelled
-from mlflow_conformal.core.table import column_of, take
+from mlflow_conformal.core.parts import State
+from mlflow_conformal.core.types import Array, ColumnName, PerRow, TableLike
+from mlflow_conformal.inputs.sources import LocalRows, R, SparkRows, labelled
+from mlflow_conformal.inputs.table import column_of
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Each row's time, as a number, and its entity, where they are declared."""
+
+    time: Array | None = None
+    entity: Array | None = None
+
+    def ranks(self, seed: int) -> Array:
+        """An order in which to cut rows into parts: by entity at random, or else by time."""
+        if self.entity is None:
+            return np.asarray(self.time)
+        entities = Categories.of(self.entity)
+        return generator(seed, "entities").permutation(len(entities.names))[entities.codes]
 
 
 @dataclass(frozen=True)
@@ -19,18 +36,18 @@ class Sample:
     """Rows, and their ``time`` and ``entity``: each a column's name, one value a row, or None."""
 
     rows: LocalRows | SparkRows
-    time: Any = None
-    entity: Any = None
+    time: PerRow = None
+    entity: PerRow = None
     independent: bool = False
     unseen: bool = False
 
     @classmethod
     def of(
         cls,
-        X: Any,
-        y: Any,
-        time: Any = None,
-        entity: Any = None,
+        X: TableLike,
+        y: PerRow,
+        time: PerRow = None,
+        entity: PerRow = None,
         independent: bool = False,
         unseen: bool = False,
     ) -> Self:
@@ -41,7 +58,7 @@ class Sample:
                 "Rows with a time or an entity are not independent. Give one only."
             )
         for name, value in given.items():
-            if np.ndim(value):
+            if value is not None and np.ndim(value):
                 if not isinstance(rows, LocalRows):
                     raise ConformalError(f"With a Spark DataFrame, {name} must name a column.")
                 given[name] = as_vector(value, name, len(rows))
@@ -65,41 +82,39 @@ class Sample:
         """The columns that were named, by their role."""
         return {role: value for role, value in self._given.items() if not np.ndim(value)}
 
-    def or_as_before(self, named: dict[str, Any]) -> Self:
+    def or_as_before(self, named: dict[str, ColumnName] | None) -> Self:
         """Unless something is declared, take the columns that calibration named, where present."""
         if self.declared or not named:
             return self
         present = getattr(self.rows.preview().data, "columns", ())
-        return replace(self, **{role: name for role, name in named.items() if name in present})
+        found: State = {role: name for role, name in named.items() if name in present}
+        return replace(self, **found)
 
-    def measure(self, data: Any) -> Columns:
-        """Each row's ``time`` as a number and its ``entity``, where they are declared."""
+    def origins(self, data: TableLike) -> Origins:
+        """The time and the entity of each row of ``data``."""
         found = {
             role: value if np.ndim(value) else column_of(data, value)
             for role, value in self._given.items()
         }
         for role, values in found.items():
             refuse_rows(pd.isna(values), f"The {role} is missing", "Fill in or remove those rows.")
-        return found | ({"time": as_instants(found["time"])} if "time" in found else {})
+        return Origins(as_instants(found["time"]) if "time" in found else None, found.get("entity"))
 
-    def map(self, work: Work) -> Columns:
-        """Apply ``work(data, y)`` to the rows, and add what ``measure`` gives."""
-        measure = replace(self, rows=LocalRows(None, np.zeros(0))).measure  # Spark pickles it.
-        return self.rows.map(lambda data, y: measure(data) | work(data, y))
+    def map(self, work: Callable[[LocalRows], R]) -> tuple[R, Origins]:
+        """Apply ``work`` to the rows, wherever they are."""
+        origins = replace(self, rows=LocalRows(None, np.zeros(0))).origins  # Spark pickles it.
+        return self.rows.map(lambda rows: (work(rows), origins(rows.data)))
 
     def take(self, rows: Array) -> Self:
         """Some of the rows, which must be in memory."""
-        local = self.rows.local()
         vectors = {role: value[rows] for role, value in self._given.items() if np.ndim(value)}
-        return replace(self, rows=LocalRows(take(local.data, rows), local.y[rows]), **vectors)
+        return replace(self, rows=self.rows.local().take(rows), **vectors)
 
     def in_order_of_time(self) -> LocalRows:
         """The rows in memory, sorted by their time if they have one."""
-        local = replace(self, rows=self.rows.local())
-        times = local.measure(local.rows.local().data).get("time")
-        return (
-            local if times is None else local.take(np.argsort(times, kind="stable"))
-        ).rows.local()
+        rows = self.rows.local()
+        times = self.origins(rows.data).time
+        return rows if times is None else rows.take(np.argsort(times, kind="stable"))
 
     def split(self, size: int, seed: int) -> tuple[LocalRows, Self]:
         """About ``size`` rows to learn from, and the rest: other entities, or else later rows."""
@@ -108,12 +123,12 @@ class Sample:
             return part, replace(self, rows=rest)
         if not isinstance(self.rows, LocalRows):
             raise ConformalError("With time or entity on Spark, this method needs train.")
-        ranks = unit_ranks(self.measure(self.rows.data), seed)
+        ranks = self.origins(self.rows.data).ranks(seed)
         first = ranks < np.partition(ranks, size)[size]
-        return self.take(np.flatnonzero(first)).rows.local(), self.take(np.flatnonzero(~first))
+        return self.rows.take(np.flatnonzero(first)), self.take(np.flatnonzero(~first))
 
 
-def refuse_shared_entities(sample: Sample, train: Any) -> None:
+def refuse_shared_entities(sample: Sample, train: TableLike) -> None:
     """Raise if the model was trained on the sample's entities, whose rows it predicts too well."""
     name = sample.named.get("entity")
     if name is None or name not in getattr(train, "columns", ()):
@@ -126,14 +141,6 @@ def refuse_shared_entities(sample: Sample, train: Any) -> None:
             f"{len(shared):,} of the {len(new):,} values of {name!r} are in the training rows too "
             f"({listing(shared, 3)}), so new ones would not be covered. Split the table by it."
         )
-
-
-def unit_ranks(measured: Columns, seed: int) -> Array:
-    """An order in which to cut rows into parts: by entity at random, or else by time."""
-    if "entity" not in measured:
-        return measured["time"]
-    entities = Categories.of(measured["entity"])
-    return generator(seed, "entities").permutation(len(entities.names))[entities.codes]
 
 
 def as_instants(values: Array) -> Array:

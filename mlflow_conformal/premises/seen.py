@@ -12,9 +12,9 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.pipeline import Pipeline
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import generator
-from mlflow_conformal.core.table import take
+from mlflow_conformal.core.types import Array, Estimator, TableLike
+from mlflow_conformal.inputs.table import take
 from mlflow_conformal.premises.evidence import UNCHECKED, Evidence
 from mlflow_conformal.premises.leaves import Leaves, read_leaves, trees_of
 from mlflow_conformal.premises.occupancy import occupancy
@@ -28,7 +28,7 @@ _SAMPLES = (2000, 10_000)
 _MEMBERS = 5
 
 
-def training_evidence(estimator: Any, X: Any, y: Array) -> Evidence:
+def training_evidence(estimator: Estimator, X: TableLike, y: Array) -> Evidence:
     """Ask a fitted model whether it was trained on most of these rows.
 
     Parameters
@@ -61,7 +61,7 @@ def training_evidence(estimator: Any, X: Any, y: Array) -> Evidence:
     return Evidence(any(answer.checked for answer in answers), False, "")
 
 
-def _ask(model: Any, X: Any, y: Array) -> Iterator[Evidence]:
+def _ask(model: Estimator, X: TableLike, y: Array) -> Iterator[Evidence]:
     """What the model and those inside it show, the surest test first."""
     with suppress(Exception):  # Any model may come, and one that cannot be read is merely opaque.
         if members := _inside(model, X, y):
@@ -80,7 +80,7 @@ def _ask(model: Any, X: Any, y: Array) -> Iterator[Evidence]:
             yield from _by_features(model, leaves, y)
 
 
-def _by_features(model: Any, leaves: Leaves, y: Array) -> Iterator[Evidence]:
+def _by_features(model: Estimator, leaves: Leaves, y: Array) -> Iterator[Evidence]:
     """Tests that do not read the labels, which may therefore overrule them."""
     n_training = getattr(model, "_n_samples", leaves.n_training)  # A bag holds only some.
     found = thresholds(leaves, min(len(y) / n_training, 1))
@@ -99,7 +99,7 @@ def _overshoots(leaves: Leaves, y: Array) -> bool:
     return bool(left.sum() < -2 * np.linalg.norm(left))
 
 
-def _take(X: Any, rows: Array) -> Any:
+def _take(X: TableLike, rows: Array) -> TableLike:
     if isinstance(X, list | tuple):
         return [X[row] for row in rows]
     if isinstance(X, pd.Series):
@@ -107,14 +107,14 @@ def _take(X: Any, rows: Array) -> Any:
     return take(X.tocsr() if sparse.issparse(X) else X, rows)
 
 
-def _as_numbers(model: Any, y: Array) -> Array:
+def _as_numbers(model: Estimator, y: Array) -> Array:
     """Floats, or positions among the classes, where −1 is a class that the model lacks."""
     classes = getattr(model, "classes_", ())
     y = y.reshape(len(y))
     return np.asarray(pd.Index(classes).get_indexer(y) if len(classes) else y.astype(float))
 
 
-def _inside(model: Any, X: Any, y: Array) -> list[tuple[Any, Any, Array]]:
+def _inside(model: Estimator, X: TableLike, y: Array) -> list[tuple[Any, Any, Array]]:
     """The models that a wrapper holds, each with the rows as they reach it."""
     if isinstance(model, Pipeline):
         for _, step in model.steps[:-1]:  # A slice of it would refuse steps that learn nothing.

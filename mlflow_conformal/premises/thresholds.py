@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.types import Array
 from mlflow_conformal.premises.evidence import LEVEL, Evidence
 from mlflow_conformal.premises.leaves import Leaves
 

@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.types import Array
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.encoding import Encoder
 from mlflow_conformal.models.training import Training

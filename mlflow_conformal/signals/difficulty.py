@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
-from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.checks import as_amount, as_count
-from mlflow_conformal.core.errors import ConformalError, blaming, suggestion
+from mlflow_conformal.core.checks import as_amount, as_count, as_finite_vector
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error, count, suggestion
 from mlflow_conformal.core.limits import PIECE_CELLS
-from mlflow_conformal.core.table import take
+from mlflow_conformal.core.parts import fresh
 from mlflow_conformal.core.threads import pieces
+from mlflow_conformal.core.types import Array, ColumnName, Estimator, TableLike
+from mlflow_conformal.inputs.table import take
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.encoding import Encoder
 from mlflow_conformal.models.estimator import EstimatorModel
@@ -29,24 +31,19 @@ _FLOOR = 1e-3
 _CUSHIONS = {"std": 0.3, "distance": 2.0, "residual": 0.3}
 
 
-class Difficulty(Signal):
-    """A built-in estimate: a raw value, scaled, plus ``beta``, and never below a stored floor.
-
-    ``scale=True`` divides by the mean over the calibration rows, ``"minmax"`` maps their range to
-    [0, 1] as crepes does, and ``False`` leaves the raw units. ``beta`` is in the scaled units; by
-    default it is a share of the mean: a tenth, or more for the noisier neighbour estimates.
-    """
+class ScaledDifficulty(Signal):
+    """A raw value, scaled, plus ``beta``, and never below a stored floor. See `Difficulty`."""
 
     slots = ("difficulty",)
-    beta: float | None
-    scale: Scale
+    beta: float | None = None
+    scale: Scale = True
 
     @property
     def _cushion(self) -> float:
         """The default ``beta``, as a share of the mean."""
         return 0.1
 
-    def settle(self, measured: Array) -> None:
+    def fit_unlabelled(self, measured: Array) -> None:
         if self.scale not in (True, False, "minmax"):
             raise ConformalError(f"scale must be True, False or 'minmax', not {self.scale!r}.")
         low, high = (measured.min(), measured.max()) if self.scale == "minmax" else (0, np.inf)
@@ -59,19 +56,108 @@ class Difficulty(Signal):
         self.beta_ = typical * self._cushion if self.beta is None else as_amount(self.beta, "beta")
         self.floor_ = min(_FLOOR * typical, self.beta_ or np.inf)
 
-    def finish(self, measured: Array) -> Array:
+    def transform(self, measured: Array) -> Array:
         low, high = self.range_
         scaled = (np.minimum(np.maximum(measured, low), high) - low) / self.divisor_
         return np.asarray(np.maximum(scaled + self.beta_, self.floor_))
 
 
-class VarianceDifficulty(Difficulty, kind="variance_difficulty"):
+class Difficulty(ScaledDifficulty):
+    """The base of your own estimate of how hard each row is.
+
+    Implement `estimate`, and `fit` if it learns from errors. As for the built-in estimates, σ is
+    the raw value, scaled, plus ``beta``, and never below a stored floor.
+
+    Attributes
+    ----------
+    scale : bool or "minmax", default=True
+        True divides by the mean over the calibration rows, ``"minmax"`` maps their range to [0, 1]
+        as crepes does, and False leaves the raw units.
+    beta : float, optional
+        In the scaled units. By default a tenth of the mean, or more for neighbours.
+
+    Examples
+    --------
+    >>> class Size(mc.Difficulty):
+    ...     def estimate(self, X, prediction):
+    ...         return abs(prediction)
+    >>> predictor = mc.ConformalRegressor(mc.Column("h"), difficulty=Size())
+    >>> _ = predictor.calibrate({"h": [10] * 9}, range(6, 15))
+    >>> predictor.predict_interval({"h": [10, 21]}).round(6)
+    array([[ 6., 14.],
+           [13., 29.]])
+    """
+
+    reads_model = True
+
+    def fit(self, X: TableLike, errors: Array) -> object:
+        """Learn from rows that never calibrate.
+
+        Parameters
+        ----------
+        X : table of shape (n, n_features)
+            The rows, as calibration had them.
+        errors : ndarray of shape (n,)
+            The size of the model's held-out error on each.
+
+        Returns
+        -------
+        object
+            Ignored.
+        """
+        return self
+
+    def estimate(self, X: TableLike, prediction: Array) -> ArrayLike:
+        """Say how hard rows are.
+
+        Parameters
+        ----------
+        X : table of shape (n, n_features)
+            The rows, as calibration had them.
+        prediction : ndarray of shape (n,) or (n, n_classes)
+            The model's output.
+
+        Returns
+        -------
+        array-like of shape (n,)
+            Larger for harder rows.
+        """
+        raise NotImplementedError
+
+    @property
+    def needs_labels(self) -> bool:  # type: ignore[override]
+        """Whether the subclass has a `fit`."""
+        return type(self).fit is not Difficulty.fit
+
+    def named_columns(self) -> None:
+        return None
+
+    def learn(self, training: Training) -> None:
+        with as_conformal_error(self.describe()):
+            self.fit(training.batch.table.data(), training.errors())
+
+    def measure(self, batch: Batch) -> Array:
+        with as_conformal_error(self.describe()):
+            values = self.estimate(batch.table.data(), batch.output) if len(batch) else ()
+        return as_finite_vector(values, f"The difficulty {self.describe()}", len(batch))
+
+
+class VarianceDifficulty(ScaledDifficulty, kind="variance_difficulty"):
     """The standard deviation of an ensemble's members. It needs no training rows.
 
     Parameters
     ----------
     beta, scale
-        See `Difficulty`.
+        As for `Difficulty`.
+
+    Examples
+    --------
+    >>> from sklearn.ensemble import RandomForestRegressor
+    >>> X, train = h[:, None], (h[1000:, None], y[1000:])
+    >>> forest = RandomForestRegressor(20, min_samples_leaf=10).fit(*train)
+    >>> predictor = mc.ConformalRegressor(forest, difficulty=mc.VarianceDifficulty())
+    >>> predictor.calibrate(X[:1000], y[:1000]).predict_interval(X[:5]).shape
+    (5, 2)
     """
 
     reads_model = True
@@ -87,23 +173,28 @@ class VarianceDifficulty(Difficulty, kind="variance_difficulty"):
         return batch.read(spread)
 
 
-class KNNDifficulty(Difficulty, kind="knn_difficulty"):
+class KNNDifficulty(ScaledDifficulty, kind="knn_difficulty"):
     """What the nearest training rows say. The saved model holds those rows.
 
     Parameters
     ----------
-    k
+    k : int, default=25
         The number of neighbours.
-    kind
-        ``"std"`` for the spread of their labels, ``"distance"`` for their summed distance, or
-        ``"residual"`` for the model's mean error on them.
+    kind : {"std", "distance", "residual"}, default="std"
+        The spread of their labels, their summed distance, or the model's mean error on them.
     beta, scale
-        See `Difficulty`.
-    max_rows
+        As for `Difficulty`.
+    max_rows : int, default=10_000
         The most training rows to store; more are sampled.
+
+    Examples
+    --------
+    >>> predictor = mc.ConformalRegressor(mc.Column("h"), difficulty=mc.KNNDifficulty(k=10))
+    >>> predictor.calibrate(X_cal, y_cal).predict_interval(X_test).shape
+    (1000, 2)
     """
 
-    learns = reads_features = True
+    needs_labels = reads_features = True
 
     def __init__(
         self,
@@ -134,13 +225,17 @@ class KNNDifficulty(Difficulty, kind="knn_difficulty"):
         self.labels_ = None
         if self.kind != "distance":
             self.labels_ = sample.y if self.kind == "std" else sample.errors()
-        self.prepare()
+        self._prepare()
 
     @property
     def _cushion(self) -> float:
         return _CUSHIONS[self.kind]
 
-    def prepare(self) -> None:
+    def disclosures(self) -> list[str]:
+        labels = "" if self.labels_ is None else ", with their labels or errors"
+        return [f"the features of {count(len(self.rows_), 'training row')}{labels}"]
+
+    def _prepare(self) -> None:
         if hasattr(self, "rows_"):
             self._neighbours = Neighbours(self.rows_)
 
@@ -150,7 +245,7 @@ class KNNDifficulty(Difficulty, kind="knn_difficulty"):
         runs = pieces(len(batch), 16 * PIECE_CELLS // (self.rows_.shape[1] + self.k_**2))
         return np.concatenate([self._of(take(batch.features, run)) for run in runs])
 
-    def _of(self, features: Any) -> Any:
+    def _of(self, features: TableLike) -> Any:
         queries = self.encoder_.transform(features)
         found = self._neighbours.find(queries, self.k_, measure=self.labels_ is None)
         if self.labels_ is None:
@@ -164,35 +259,41 @@ class KNNDifficulty(Difficulty, kind="knn_difficulty"):
         return np.sqrt((labels[:, :, None] != labels[:, None, :]).mean(axis=(1, 2)))
 
 
-class ModelDifficulty(Difficulty, kind="model_difficulty"):
+class ModelDifficulty(ScaledDifficulty, kind="model_difficulty"):
     """A second model that predicts the size of the first one's error.
 
     Parameters
     ----------
-    estimator
+    estimator : estimator, optional
         An unfitted regressor, by default a random forest. It learns held-out errors from the
         encoded features and the prediction; a Pipeline gets the input's own columns instead.
         One that is already fitted is used as it is, on the input's columns.
     beta, scale
-        See `Difficulty`.
+        As for `Difficulty`.
+
+    Examples
+    --------
+    >>> predictor = mc.ConformalRegressor(mc.Column("h"), difficulty=mc.ModelDifficulty())
+    >>> predictor.calibrate(X_cal, y_cal).predict_interval(X_test).shape
+    (1000, 2)
     """
 
     reads_model = reads_features = True
 
     def __init__(
-        self, estimator: Any = None, beta: float | None = None, scale: Scale = True
+        self, estimator: Estimator = None, beta: float | None = None, scale: Scale = True
     ) -> None:
         self.estimator = estimator
         self.beta = beta
         self.scale = scale
 
     @property
-    def learns(self) -> bool:  # type: ignore[override]
+    def needs_labels(self) -> bool:  # type: ignore[override]
         """Whether the error model is still to be fitted."""
         return self.estimator is None or not is_fitted(self.estimator)
 
-    def named_columns(self) -> Sequence[Any] | None:
-        return None if isinstance(self.estimator, Pipeline) or not self.learns else ()
+    def named_columns(self) -> Sequence[ColumnName] | None:
+        return None if isinstance(self.estimator, Pipeline) or not self.needs_labels else ()
 
     def summaries(self) -> Sequence[Summary]:
         context = getattr(self, "context_", None)
@@ -207,7 +308,7 @@ class ModelDifficulty(Difficulty, kind="model_difficulty"):
         if self.estimator is None:
             self.model_ = fit_forest(X, targets, training.seed, min_samples_leaf=10)
             return
-        with blaming("Fitting the error model"):
+        with as_conformal_error("Fitting the error model"):
             fitted = clone(self.estimator).fit(X, targets)
         self.model_ = EstimatorModel.bound(fitted, X)
 
@@ -226,21 +327,21 @@ class ModelDifficulty(Difficulty, kind="model_difficulty"):
         return f"ModelDifficulty({name})"
 
 
-DIFFICULTIES: dict[str, type[Difficulty]] = {
+DIFFICULTIES: dict[str, type[ScaledDifficulty]] = {
     "knn": KNNDifficulty,
     "variance": VarianceDifficulty,
     "model": ModelDifficulty,
 }
 
 
-def as_signal(spec: Any, slot: str = "difficulty") -> Signal:
+def as_signal(spec: object, slot: str = "difficulty") -> Signal:
     """An unfitted numeric signal from a name, a signal, a callable or an object with ``apply``."""
     if is_function(spec):
         return Function(spec)
     named = isinstance(spec, str)
     signal = DIFFICULTIES[spec]() if named and spec in DIFFICULTIES else spec
     if isinstance(signal, Signal) and slot in signal.slots:
-        return signal.fresh()
+        return fresh(signal)
     hint = suggestion(spec, DIFFICULTIES) + " " if named and slot == "difficulty" else ""
     raise ConformalError(
         f"{name_of(spec)} cannot serve as {slot}. {hint}For an input column, use Column(name)."

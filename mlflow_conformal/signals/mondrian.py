@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from mlflow_conformal.core import limits
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.categories import MISSING, OTHER, Categories
 from mlflow_conformal.core.checks import as_count, as_floats, refuse_rows
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.parts import fresh
+from mlflow_conformal.core.types import Array
 from mlflow_conformal.signals.base import Column, Function, Prediction, Signal, is_function, name_of
 from mlflow_conformal.signals.difficulty import as_signal
 
@@ -24,7 +25,7 @@ class Categorizer(Signal):
     def source(self) -> Signal:
         return self.source_
 
-    def finish(self, measured: Array) -> Categories:
+    def transform(self, measured: Array) -> Categories:
         raise NotImplementedError
 
 
@@ -33,10 +34,17 @@ class Groups(Categorizer, kind="groups"):
 
     Parameters
     ----------
-    column
-        A column's name (or position, in an array), or a callable.
-    min_size
+    column : str, int or callable
+        A column's name, its position in an array, or a function of the rows.
+    min_size : int, optional
         Pool values with fewer calibration rows, and unseen ones, into the category ``(other)``.
+
+    Examples
+    --------
+    >>> by_shop = mc.ConformalRegressor(mc.Column("h"), mondrian=mc.Groups("shop"))
+    >>> _ = by_shop.calibrate({**X_cal, "shop": ["a", "b"] * 500}, y_cal)
+    >>> mc.describe(by_shop).categories["category"].tolist()
+    ['a', 'b']
     """
 
     def __init__(self, column: Any, min_size: int | None = None) -> None:
@@ -47,20 +55,20 @@ class Groups(Categorizer, kind="groups"):
         named = isinstance(self.column, str | int | np.integer)
         self.source_ = Column(self.column) if named else as_signal(self.column)
 
-    def settle(self, measured: Array) -> None:
+    def fit_unlabelled(self, measured: Array) -> None:
         found = Categories.of(measured)
         self.kept_: list[str] | None = None
         if self.min_size is not None:
             large = found.sizes() >= as_count(self.min_size, "min_size")
             self.kept_ = [name for name, keep in zip(found.names, large, strict=True) if keep]
-        self.prepare()
-        pooled = self.finish(measured) if self.kept_ else found
+        self._prepare()
+        pooled = self.transform(measured) if self.kept_ else found
         pooled.refuse_identifier(self.describe())
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         self._kept = frozenset(getattr(self, "kept_", None) or ())
 
-    def finish(self, measured: Array) -> Categories:
+    def transform(self, measured: Array) -> Categories:
         found = Categories.of(measured)
         if self.kept_ is None:
             return found
@@ -79,11 +87,17 @@ class Bins(Categorizer, kind="bins"):
 
     Parameters
     ----------
-    of
+    of : str, Difficulty, Column or callable, default="prediction"
         ``"prediction"``, ``"difficulty"`` for the predictor's own, or anything that
         ``difficulty`` takes.
-    n_bins
+    n_bins : int, default=5
         The number of bins. Ties can leave fewer.
+
+    Examples
+    --------
+    >>> binned = mc.ConformalRegressor(mc.Column("h"), mondrian=mc.Bins(n_bins=4))
+    >>> mc.describe(binned.calibrate(X_cal, y_cal)).categories["rows"].tolist()
+    [250, 250, 250, 250]
     """
 
     def __init__(self, of: Any = "prediction", n_bins: int = 5) -> None:
@@ -109,7 +123,7 @@ class Bins(Categorizer, kind="bins"):
         refuse_rows(np.isinf(values), f"{name} is infinite", "Correct those rows.")
         return values
 
-    def settle(self, measured: Array) -> None:
+    def fit_unlabelled(self, measured: Array) -> None:
         values = self._numbers(measured)
         ordered = np.sort(values[~np.isnan(values)])
         cuts = np.arange(1, self.n_bins) * len(ordered) // self.n_bins
@@ -121,13 +135,13 @@ class Bins(Categorizer, kind="bins"):
         self.edges_ = np.minimum(
             ordered[cuts - 1] / 2 + ordered[cuts] / 2, np.nextafter(ordered[cuts], -np.inf)
         )
-        self.prepare()
+        self._prepare()
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         bins = range(len(getattr(self, "edges_", ())) + 1)
         self._names = [*(f"bin {number + 1}" for number in bins), MISSING]
 
-    def finish(self, measured: Array) -> Categories:
+    def transform(self, measured: Array) -> Categories:
         values = self._numbers(measured)
         codes = np.searchsorted(self.edges_, values)
         codes[np.isnan(values)] = len(self.edges_) + 1
@@ -137,14 +151,10 @@ class Bins(Categorizer, kind="bins"):
         return f"Bins({self.source_.describe()}, {self.n_bins})"
 
 
-class ByClass(Signal, kind="by_class"):
-    """One category for each class, so that every class is covered at the level asked for."""
-
-
-def as_categorizer(spec: Any, difficulty: Signal | None) -> Categorizer:
+def as_categorizer(spec: object, difficulty: Signal | None) -> Categorizer:
     """The unfitted categorizer that a ``mondrian`` argument means."""
     if isinstance(spec, Categorizer):
-        categorizer = spec.fresh()
+        categorizer = fresh(spec)
     elif isinstance(spec, Column):
         categorizer = Groups(spec.name)
     elif is_function(spec):

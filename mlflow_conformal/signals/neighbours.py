@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.threads import across_cores
+from mlflow_conformal.core.types import Array
 
 _CELLS_A_PIECE = 1_000_000
 

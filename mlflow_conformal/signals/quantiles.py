@@ -7,13 +7,14 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.checks import as_level
-from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.threads import pieces
-from mlflow_conformal.models.base import Batch, Model
+from mlflow_conformal.core.types import Array, ColumnName, Estimator
+from mlflow_conformal.models.adapters import as_model
+from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.training import Training
 from mlflow_conformal.models.votes import Summary, VoteQuantiles, Votes, leaf_numbers
 from mlflow_conformal.signals.base import Signal
@@ -27,13 +28,16 @@ class Band(Signal):
     reads_model = True
     coverage: float
 
+    def attach(self) -> None:
+        """Create the adapters of any models that it calls."""
+
     @property
     def levels(self) -> tuple[float, float]:
         """The levels of the two quantiles."""
         tail = (1 - as_level(self.coverage, "coverage")) / 2
         return float(tail), float(1 - tail)
 
-    def finish(self, measured: Array) -> Array:
+    def transform(self, measured: Array) -> Array:
         return np.array([np.minimum(*measured.T), np.maximum(*measured.T)]).T  # They may cross.
 
 
@@ -42,17 +46,27 @@ class CQR(Band, kind="cqr"):
 
     Parameters
     ----------
-    lower, upper
+    lower, upper : estimator, callable, str or Column
         Anything that serves as a predictor's model. With ``cv`` they are fitted on each fold.
+
+    Examples
+    --------
+    >>> band = mc.CQR(lambda X: 0.9 * X["h"], lambda X: 1.1 * X["h"])
+    >>> predictor = mc.ConformalRegressor(mc.Column("h"), band)
+    >>> predictor.calibrate(X_cal, y_cal).predict_interval(X_test).shape
+    (1000, 2)
     """
 
-    def __init__(self, lower: Any, upper: Any) -> None:
+    def __init__(self, lower: Estimator, upper: Estimator) -> None:
         self.lower = lower
         self.upper = upper
 
-    models_: list[Model]
+    works_out_of_bag = False
 
-    def named_columns(self) -> Sequence[Any] | None:
+    def attach(self) -> None:
+        self.models_ = [as_model(self.lower), as_model(self.upper)]
+
+    def named_columns(self) -> Sequence[ColumnName] | None:
         wanted = [model.columns_ for model in self.models_]
         return None if None in wanted else [name for names in wanted for name in names or ()]
 
@@ -64,7 +78,22 @@ class CQR(Band, kind="cqr"):
 
 
 class TreeQuantiles(Band, kind="tree_quantiles"):
-    """Quantiles of the predictions of an ensemble's members. It needs no training rows."""
+    """Quantiles of the predictions of an ensemble's members. It needs no training rows.
+
+    Parameters
+    ----------
+    coverage : float, default=0.9
+        The probability between the two quantiles.
+
+    Examples
+    --------
+    >>> from sklearn.ensemble import RandomForestRegressor
+    >>> X, train = h[:, None], (h[1000:, None], y[1000:])
+    >>> forest = RandomForestRegressor(20, min_samples_leaf=10).fit(*train)
+    >>> predictor = mc.ConformalRegressor(forest, mc.TreeQuantiles())
+    >>> predictor.calibrate(X[:1000], y[:1000]).predict_interval(X[:5]).shape
+    (5, 2)
+    """
 
     def __init__(self, coverage: float = 0.9) -> None:
         self.coverage = coverage
@@ -92,10 +121,10 @@ class LeafTable(Part, kind="leaf_table"):
         self.labels_ = labels[order]
         by_leaf = _indicator(leaves[order], n_leaves).T.tocsr()
         self.starts_, self.members_ = by_leaf.indptr, by_leaf.indices
-        self.prepare()
+        self._prepare()
         return self
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         self._summaries: dict[tuple[float, ...], Summary] = {}
         sizes = np.diff(self.starts_)
         # Whole-number weights add up to the same sum in any batch.
@@ -135,15 +164,32 @@ class LeafQuantiles(Band, kind="leaf_quantiles"):
     """Quantiles of the training labels in the model's own leaves: a quantile regression forest.
 
     The saved model holds those labels.
+
+    Parameters
+    ----------
+    coverage : float, default=0.9
+        The probability between the two quantiles.
+
+    Examples
+    --------
+    >>> from sklearn.ensemble import RandomForestRegressor
+    >>> X, train = h[:, None], (h[1000:, None], y[1000:])
+    >>> forest = RandomForestRegressor(20, min_samples_leaf=10).fit(*train)
+    >>> predictor = mc.ConformalRegressor(forest, mc.LeafQuantiles())
+    >>> predictor.calibrate(X[:1000], y[:1000], train).predict_interval(X[:5]).shape
+    (5, 2)
     """
 
-    learns = True
+    needs_labels, works_out_of_bag = True, False
 
     def __init__(self, coverage: float = 0.9) -> None:
         self.coverage = coverage
 
     def summaries(self) -> Sequence[Summary]:
-        return (self.table_.summary(self.levels),)
+        return (self.table_.summary(self.levels),) if hasattr(self, "table_") else ()
+
+    def disclosures(self) -> list[str]:
+        return [f"the labels of {count(len(self.table_.labels_), 'training row')}"]
 
     def learn(self, training: Training) -> None:
         self.table_ = LeafTable().fit(Batch(training.batch.table, training.batch.model), training.y)

@@ -6,8 +6,9 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import clone
 
-from mlflow_conformal.core.arrays import Array
-from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.errors import count
+from mlflow_conformal.core.parts import Part, changed
+from mlflow_conformal.core.types import Array, Estimator
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.training import Training, array_batch, fit_forest, unit_of, unitless
 from mlflow_conformal.models.votes import Summary
@@ -26,7 +27,7 @@ class Shift(Part, kind="shift"):
     their disagreement with the model counts. Weights are non-negative and fitted out of fold.
     """
 
-    learners_: list[Any]
+    learners_: list[Estimator]
 
     def fit(self, context: Array, n_features: int, h: Array, y: Array, training: Training) -> Array:
         """Learn from unitless predictions ``h`` and targets ``y``. Gives the held-out shifts."""
@@ -45,10 +46,10 @@ class Shift(Part, kind="shift"):
         self.weights_ = nnls(held_out, residuals)[0]
         return np.asarray(held_out @ self.weights_)
 
-    def _fitted(self, learners: list[Any], context: Array, h: Array, y: Array) -> Self:
+    def _fitted(self, learners: list[Estimator], context: Array, h: Array, y: Array) -> Self:
         *smooth, trees = map(clone, learners)
         fitted = [learner.fit(context, y - h) for learner in smooth]
-        return self.replace(learners_=[*fitted, trees.fit(context[:, : self.n_features_], y)])
+        return changed(self, learners_=[*fitted, trees.fit(context[:, : self.n_features_], y)])
 
     def _opinions(self, context: Array, h: Array) -> Array:
         *smooth, trees = self.learners_
@@ -92,14 +93,20 @@ class ResidualQuantiles(Band, kind="residual_quantiles"):
 
     Parameters
     ----------
-    coverage
+    coverage : float, default=0.9
         The probability between the two quantiles.
-    shift
+    shift : bool, default=True
         First remove the part of the residuals that can be predicted. The prediction stays the
         model's own, so an interval need not be centred on it, or even hold it.
+
+    Examples
+    --------
+    >>> predictor = mc.ConformalRegressor(mc.Column("h"), mc.ResidualQuantiles())
+    >>> predictor.calibrate(X_cal, y_cal).predict_interval(X_test).shape
+    (1000, 2)
     """
 
-    learns = reads_features = True
+    needs_labels = reads_features = True
 
     def __init__(self, coverage: float = 0.9, shift: bool = True) -> None:
         self.coverage = coverage
@@ -107,6 +114,9 @@ class ResidualQuantiles(Band, kind="residual_quantiles"):
 
     def summaries(self) -> Sequence[Summary]:
         return self.context_.summaries() if hasattr(self, "context_") else ()
+
+    def disclosures(self) -> list[str]:
+        return [f"the residuals of {count(len(self.table_.labels_), 'training row')}"]
 
     def learn(self, training: Training) -> None:
         training = training.sample(_MOST_ROWS)

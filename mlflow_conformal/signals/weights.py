@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from mlflow_conformal.core.arrays import Array
+from mlflow_conformal.core.assumptions import Assumption
 from mlflow_conformal.core.checks import as_finite_vector, generator, refuse_rows
-from mlflow_conformal.core.errors import ConformalError, blaming
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error
+from mlflow_conformal.core.parts import State
+from mlflow_conformal.core.types import Array, Estimator
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.encoding import Encoder
 from mlflow_conformal.models.estimator import EstimatorModel
@@ -29,11 +31,11 @@ class Weights(Signal, kind="weights"):
     def source(self) -> Signal:
         return self.ratio
 
-    def settle(self, measured: Array) -> None:
-        if self.finish(measured).max() <= _NOTHING:
+    def fit_unlabelled(self, measured: Array) -> None:
+        if self.transform(measured).max() <= _NOTHING:
             raise ConformalError(f"The weight {self.describe()} is 0 in every calibration row.")
 
-    def finish(self, measured: Array) -> Array:
+    def transform(self, measured: Array) -> Array:
         name = f"The weight {self.describe()}"
         values = as_finite_vector(measured, name, len(measured))
         refuse_rows(values < 0, f"{name} is negative", "A density ratio is at least 0.")
@@ -41,6 +43,12 @@ class Weights(Signal, kind="weights"):
 
     def describe(self) -> str:
         return self.ratio.describe()
+
+    def assumptions(self) -> list[Assumption]:
+        detail = "The weights are the target population's density over the calibration rows'."
+        return [
+            Assumption("true weights", "assumed" if self.ratio.approximate else "declared", detail)
+        ]
 
 
 class DensityRatio(Signal, kind="density_ratio"):
@@ -51,26 +59,36 @@ class DensityRatio(Signal, kind="density_ratio"):
 
     Parameters
     ----------
-    target
+    target : table of shape (n_target, n_features)
         Unlabelled rows from where the model will be used.
-    estimator
+    estimator : estimator, optional
         An unfitted classifier with ``predict_proba``; by default logistic regression on the
         features and their squares and products, which notices changes of spread too.
         One of your own learns on a third of the calibration rows, which then give no scores.
+
+    Examples
+    --------
+    >>> shifted = mc.ConformalRegressor(mc.Column("h"), weights=mc.DensityRatio({"h": h[h > 14]}))
+    >>> shifted.calibrate(X_cal, y_cal).effective_sample_size < 1000
+    True
     """
 
     slots = ("weights",)
-    reads_features = True
+    reads_features = needs_features = approximate = True
 
-    def __init__(self, target: Any, estimator: Any = None) -> None:
+    def __init__(self, target: Any, estimator: Estimator = None) -> None:
         self.target = target
         self.estimator = estimator
 
-    def state(self) -> dict[str, Any]:
-        return super().state() | {"target": None}
+    @property
+    def needs_own_rows(self) -> bool:  # type: ignore[override]
+        """The user's classifier might memorise the rows that it is to weigh."""
+        return self.estimator is not None
 
-    def contrast(self, source: Batch, seed: int) -> None:
-        """Fit the classifier against calibration rows."""
+    def _state(self) -> State:
+        return super()._state() | {"target": None}
+
+    def learn_features(self, source: Batch, seed: int) -> None:
         if self.target is None:
             raise ConformalError("A saved DensityRatio has no target rows. Give it new ones.")
         target = Batch(source.table.schema.read(self.target), source.model)
@@ -82,7 +100,7 @@ class DensityRatio(Signal, kind="density_ratio"):
         X = np.vstack([self.encoder_.transform(sample.features) for sample in samples])
         y = np.repeat([0, 1], [len(sample) for sample in samples])
         estimator = _quadratic_logit(X.shape[1]) if self.estimator is None else self.estimator
-        with blaming("Fitting the density ratio"):
+        with as_conformal_error("Fitting the density ratio"):
             fitted = clone(estimator).fit(X.astype(float), y)
         self.model_ = EstimatorModel.bound(fitted, X, np.arange(2))
         self.target = None
@@ -98,7 +116,7 @@ class DensityRatio(Signal, kind="density_ratio"):
         return "DensityRatio"
 
 
-def _quadratic_logit(width: int) -> Any:
+def _quadratic_logit(width: int) -> Estimator:
     """The log ratio of two normal densities is quadratic. Of many features, only squares count."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import GridSearchCV

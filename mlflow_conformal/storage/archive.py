@@ -5,16 +5,17 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from mlflow_conformal.core.errors import ConformalError, blaming
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error
+from mlflow_conformal.core.parts import State
 from mlflow_conformal.core.version import __version__
-from mlflow_conformal.models.code import Code
-from mlflow_conformal.models.files import Files, copy_tree
 from mlflow_conformal.models.folder import ModelFolder
-from mlflow_conformal.predictors.base import ConformalPredictor
+from mlflow_conformal.predictors.base import Predictor
+from mlflow_conformal.shipping.code import Code
+from mlflow_conformal.shipping.files import Files, copy_tree
 from mlflow_conformal.storage import pickles, references
 from mlflow_conformal.storage.codec import Contents
 from mlflow_conformal.storage.migrations import FORMAT_VERSION, migrate_pickled
@@ -34,9 +35,9 @@ class Needs(NamedTuple):
 
 
 def write(
-    predictor: ConformalPredictor[Any],
+    predictor: Predictor,
     folder: Path,
-    options: dict[str, Any],
+    options: State,
     shipped: Sequence[Path] = (),
 ) -> Needs:
     """Write a predictor, and JSON ``options`` that go with it, to a new folder."""
@@ -65,7 +66,7 @@ def write(
     return Needs(modules, models, [*shipped, *(path for code in codes for path in code.paths)])
 
 
-def read(folder: Path, code: Code) -> tuple[ConformalPredictor[Any], dict[str, Any]]:
+def read(folder: Path, code: Code) -> tuple[Predictor, State]:
     """The predictor and its options. Every file is verified before any is loaded."""
     manifest = _verified_manifest(folder)
     contents = Contents(manifest["format_version"])
@@ -76,14 +77,14 @@ def read(folder: Path, code: Code) -> tuple[ConformalPredictor[Any], dict[str, A
     with code.loading():
         for number in range(manifest["nested_models"]):
             require_switches("a nested MLflow model", CODE_SWITCH)
-            with blaming("Loading the nested MLflow model"):
+            with as_conformal_error("Loading the nested MLflow model"):
                 files = Files(folder / _MODELS / str(number), code.files)
                 contents.folders.append(ModelFolder(files, code))
         if _OBJECTS in manifest["files"]:
-            with (folder / _OBJECTS).open("rb") as file, blaming(f"Loading {_OBJECTS}"):
+            with (folder / _OBJECTS).open("rb") as file, as_conformal_error(f"Loading {_OBJECTS}"):
                 contents.objects = references.Unpickler(file, contents).load()
     if contents.version == 1:
-        migrate_pickled(contents.objects, contents.version, set())
+        migrate_pickled(contents.objects, set())
     return contents.decode(manifest["predictor"]), manifest["options"]
 
 
@@ -101,9 +102,9 @@ def _damaged(name: str, fault: str) -> ConformalError:
     return ConformalError(f"The saved model is damaged: {name} {fault}. Copy or log it again.")
 
 
-def _verified_manifest(folder: Path) -> dict[str, Any]:
+def _verified_manifest(folder: Path) -> State:
     try:
-        manifest: dict[str, Any] = json.loads((folder / _MANIFEST).read_bytes())
+        manifest: State = json.loads((folder / _MANIFEST).read_bytes())
         version = manifest["format_version"]
     except FileNotFoundError:
         raise _damaged(_MANIFEST, "is missing") from None
@@ -125,7 +126,7 @@ def _verified_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _hash_json(manifest: dict[str, Any]) -> str:
+def _hash_json(manifest: State) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 

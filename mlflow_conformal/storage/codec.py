@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.core.arrays import Array
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.parts import Part
-from mlflow_conformal.models.code import OURS
+from mlflow_conformal.core.parts import KINDS, Part, State, changed, kind_of, restore, state_of
+from mlflow_conformal.core.types import Array, Estimator
 from mlflow_conformal.models.folder import ModelFolder
+from mlflow_conformal.shipping.code import OURS
+from mlflow_conformal.storage.migrations import FORMAT_VERSION, migrated
 
-# Importing the predictors registers every kind of part.
-from mlflow_conformal.predictors import classifier, regressor  # noqa: F401
-from mlflow_conformal.storage.migrations import FORMAT_VERSION, State, migrated
+# Importing the tasks registers every kind of part.
+from mlflow_conformal.tasks import inference  # noqa: F401
 
 
-def is_ours(thing: Any) -> bool:
+def is_ours(thing: object) -> bool:
     """Whether this package defines a module, class or function."""
     name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", "")
     return str(name).partition(".")[0] == OURS
@@ -43,7 +43,7 @@ def _local_models(value: Any, seen: set[int]) -> dict[str, Part]:
 
 def _state_of_subclass(part: Part) -> State:
     """A user's class may keep anything, so all is saved but what is built again after loading."""
-    rebuilt = vars(part.replace())
+    rebuilt = vars(changed(part))
     return {
         name: value
         for name, value in vars(part).items()
@@ -77,7 +77,7 @@ class Contents:
     def state_of(self, part: Part) -> State:
         """What is saved of a part. A model's path on this machine gives way to the model itself."""
         self._local_models |= _local_models(part, self._searched)
-        state = part.state() if is_ours(type(part)) else _state_of_subclass(part)
+        state = state_of(part) if is_ours(type(part)) else _state_of_subclass(part)
         for name, value in state.items():
             path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
             if path in self._local_models:
@@ -107,15 +107,15 @@ class Contents:
             return {"array": self._place(value, self.arrays)}
         if kind is ModelFolder:
             return {"mlflow_model": self._place(value, self.folders)}
-        if isinstance(value, Part) and value.kind_name and is_ours(kind):
+        if isinstance(value, Part) and kind_of(value) and is_ours(kind):
             if id(value) in self._places:
                 return {"same": self._places[id(value)]}
             state = {name: self.encode(item) for name, item in self.state_of(value).items()}
             self._place(value, self.parts)
-            return {"part": {"kind": value.kind_name, "state": state}}
+            return {"part": {"kind": kind_of(value), "state": state}}
         return {"object": self._place(value, self.objects)}
 
-    def decode(self, tree: Any) -> Any:
+    def decode(self, tree: Estimator) -> Any:
         """The inverse of ``encode``."""
         if isinstance(tree, list):
             return [self.decode(item) for item in tree]
@@ -132,17 +132,17 @@ class Contents:
             return shelves[tag][body]
         if tag != "part":
             return _BUILDERS[tag](self.decode(body))
-        if body["kind"] not in Part.kinds:
+        if body["kind"] not in KINDS:
             raise ConformalError(
                 f"The model has an unknown part, {body['kind']!r}. Upgrade this package."
             )
         state = {name: self.decode(item) for name, item in body["state"].items()}
         state = migrated(body["kind"], state, self.version)
-        self.parts.append(Part.kinds[body["kind"]].restore(state))
+        self.parts.append(restore(KINDS[body["kind"]], state))
         return self.parts[-1]
 
 
-_BUILDERS: dict[str, Any] = {
+_BUILDERS: State = {
     "float": float,
     "tuple": tuple,
     "dict": dict,

@@ -12,10 +12,10 @@ from typing import Any
 
 import cloudpickle
 
-from mlflow_conformal.core.errors import blaming
-from mlflow_conformal.core.parts import Part
-from mlflow_conformal.models.code import OURS, Code, importing_from, module_name
-from mlflow_conformal.models.loaded import LOADED
+from mlflow_conformal.core.errors import as_conformal_error
+from mlflow_conformal.core.parts import Part, State
+from mlflow_conformal.shipping.code import OURS, Code, importing_from, module_name
+from mlflow_conformal.shipping.loaded import LOADED
 from mlflow_conformal.storage import references
 from mlflow_conformal.storage.codec import Contents, is_ours
 
@@ -80,7 +80,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise references.refusal(obj)
         return reduced
 
-    def _tidy(self, function: FunctionType, space: dict[str, Any], slots: dict[str, Any]) -> None:
+    def _tidy(self, function: FunctionType, space: State, slots: State) -> None:
         """Edit cloudpickle's copies of a function's globals and attributes."""
         for name in _WHEREABOUTS:
             space.pop(name, None)
@@ -115,7 +115,10 @@ def _is_loose(name: str, shipped: Sequence[Path]) -> bool:
 
 def dump(contents: Contents, path: Path, shipped: Sequence[Path]) -> tuple[set[str], set[Code]]:
     """Write the objects, with loose code by value. Gives the packages and code that they need."""
-    with _registry_lock, blaming("Pickling the model (code_paths= ships its source instead)"):
+    with (
+        _registry_lock,
+        as_conformal_error("Pickling the model (code_paths= ships its source instead)"),
+    ):
         already, loose = cloudpickle.list_registry_pickle_by_value(), set[str]()
         try:
             while True:  # Code pickled by value may name further loose modules.

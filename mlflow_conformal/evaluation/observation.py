@@ -1,0 +1,123 @@
+"""How a predictor did on each labelled row. Reports, the gate and the monitor start here."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Self
+
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.checks import as_level, generator
+from mlflow_conformal.core.contracts import Claim, Outcomes, Request
+from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.parts import changed
+from mlflow_conformal.core.records import concatenate, take_rows
+from mlflow_conformal.core.types import Array
+from mlflow_conformal.evaluation.grouping import Grouping, GroupsLike
+from mlflow_conformal.inputs.fingerprints import fingerprints, seed_for
+from mlflow_conformal.inputs.sources import LocalRows
+from mlflow_conformal.inputs.table import Table
+from mlflow_conformal.predictors.base import Predictor, as_predictor
+from mlflow_conformal.predictors.conformal_calibration import share_models
+from mlflow_conformal.premises.sample import Origins, Sample
+
+_Judged = tuple[dict[Fraction, Outcomes], Array, Array]
+
+
+def as_levels(confidence: float | Iterable[float]) -> list[Fraction]:
+    """One or several confidence levels, without repeats."""
+    several = confidence if isinstance(confidence, Iterable) else [confidence]
+    levels = list(dict.fromkeys(map(as_level, [several] if isinstance(several, str) else several)))
+    if not levels:
+        raise ConformalError("confidence must have at least one level.")
+    return levels
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A predictor's outcomes at each level, with what is known of the rows."""
+
+    predictor: Predictor
+    sample: Sample
+    origins: Origins
+    requested: dict[str, Categories]
+    by_level: dict[Fraction, Outcomes]
+    y: Array
+    fingerprints: Array
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, rows: Array | slice) -> Self:
+        """Some of the rows."""
+        own = self.origins, self.requested, self.by_level, self.y, self.fingerprints
+        return type(self)(self.predictor, self.sample, *take_rows(own, rows))
+
+    @property
+    def level(self) -> Fraction:
+        """The first level."""
+        return next(iter(self.by_level))
+
+    @property
+    def outcomes(self) -> Outcomes:
+        """Those at the first level, which alone have diagnostics."""
+        return self.by_level[self.level]
+
+    @property
+    def claim(self) -> Claim:
+        """The main promise at the first level."""
+        return self.outcomes.claims[0]
+
+    @property
+    def groupings(self) -> dict[str, Categories]:
+        """The task's own groups and the requested ones, by the name of the grouping."""
+        return self.outcomes.groups | self.requested
+
+
+def observe(
+    predictors: Sequence[Predictor],
+    sample: Sample,
+    levels: Sequence[Fraction],
+    groups: GroupsLike,
+    request: Request,
+) -> list[Evaluation]:
+    """Judge predictors on the same rows, by a ``request`` at each level. Each model runs once."""
+    if len(tasks := {as_predictor(predictor).task for predictor in predictors}) != 1:
+        raise ConformalError(
+            f"Only predictors of the same task can be compared, not {' and '.join(sorted(tasks))}."
+        )
+    calibrations = [predictor.calibration_ for predictor in predictors]
+    sample = sample.or_as_before(calibrations[0].sample_columns)
+    if len(sample) == 0:
+        raise ConformalError("There are no rows to evaluate.")
+    grouping = Grouping(groups, sample.rows)
+    seed = int(generator(request.seed, "evaluation").integers(2**31))
+
+    def judge(predictor: Predictor, table: Table, y: Array, as_given: Array) -> _Judged:
+        prints, by_level = fingerprints(table, y), {}
+        table.memo = table.memo or {}
+        params = {one.name: one.read(request.params.get(one.name)) for one in predictor.params()}
+        asked = replace(request, params=params, seed=seed_for(prints, seed, "evaluation"))
+        for level in levels:
+            answers = predictor.answer(table, replace(asked, confidence=level))
+            by_level[level] = predictor.judge(answers, as_given)
+            asked = replace(asked, diagnostics="none")
+        return by_level, y, prints
+
+    def work(rows: LocalRows) -> tuple[dict[str, Array], tuple[_Judged, ...]]:
+        tables, targets = zip(*(one.read(rows) for one in calibrations), strict=True)
+        share_models(calibrations, tables)
+        judged = []
+        for one, table, y in zip(predictors, tables, targets, strict=True):
+            pieces = one.calibration_.pieces(len(y))
+            judged.append(
+                concatenate([judge(one, table.take(at), y[at], rows.y[at]) for at in pieces])
+            )
+        return grouping.measure(rows.data), tuple(judged)
+
+    (values, judged), origins = sample.map(work)
+    requested = grouping.finish(values)
+    # A copy, so that calibrating the predictor again does not change what was measured.
+    return [
+        Evaluation(changed(predictor), sample, origins, requested, *found)
+        for predictor, found in zip(predictors, judged, strict=True)
+    ]

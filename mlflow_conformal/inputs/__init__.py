@@ -1,0 +1,1 @@
+"""Input rows in any form: their columns, their source, and their fingerprints."""

@@ -1,0 +1,187 @@
+"""What the answers of the conformal tasks share. Each is worked out when it is first read."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.checks import suffix
+from mlflow_conformal.core.contracts import Answers, Basis, Claim, Field, Outcomes, Request
+from mlflow_conformal.core.errors import UnboundedWarning, count
+from mlflow_conformal.core.guarantee import Guarantee
+from mlflow_conformal.core.types import Array, Codes
+from mlflow_conformal.inputs.table import Table
+from mlflow_conformal.predictors.conformal_calibration import ConformalCalibration
+from mlflow_conformal.predictors.members import Readings
+from mlflow_conformal.ranking.distribution import Distribution
+from mlflow_conformal.ranking.split import Level, rank
+
+SHARED_FIELDS = (
+    Field("confidence"),
+    Field("category", str, nullable=True),
+    Field("status", str),
+    Field("calibration_id", str),
+)
+CATEGORY = "category"
+_STATUSES = np.array(["ok", "unbounded", "unseen_category", "empty"], dtype=object)
+
+
+@dataclass(frozen=True)
+class StreamResult:
+    """What a stream said of each row, before it saw that row's label.
+
+    Parameters
+    ----------
+    covered : ndarray of shape (n,)
+        Whether the set or interval held the label.
+    p_values : ndarray of shape (n,)
+        The label's semi-online p-value.
+    levels : ndarray of shape (n,)
+        The confidence level in force, which ``adapt`` moves.
+    intervals : ndarray of shape (n, 2), optional
+        A regressor's intervals.
+    distribution : Distribution, optional
+        A regressor's predictive distributions.
+    sets, class_p_values : ndarray of shape (n, n_classes), optional
+        A classifier's sets, and the p-value of each class.
+
+    Examples
+    --------
+    >>> predictor = mc.ConformalRegressor(mc.Column(0)).calibrate(np.zeros((19, 1)), range(19))
+    >>> mc.Stream(predictor).run(np.ones((2, 1)), [5, 50]).covered
+    array([ True, False])
+    """
+
+    covered: Array
+    p_values: Array
+    levels: Array
+    intervals: Array | None = None
+    distribution: Distribution | None = None
+    sets: Array | None = None
+    class_p_values: Array | None = None
+
+    @property
+    def coverage(self) -> float:
+        """The share of rows that were covered."""
+        return float(self.covered.mean())
+
+
+# From the rows' own p-values, and the categories whose levels are wanted, to those levels.
+Adapt = Callable[[Array, Codes], Level]
+
+
+class ConformalAnswers(Answers):
+    """Rows on which the model has run, placed among the calibration scores.
+
+    Attributes
+    ----------
+    readings, each
+        Those of the members' mean, and for CV+ those of each member.
+    rankings, placement, levels
+        A stream puts its own in place of the calibration set's.
+    """
+
+    def __init__(
+        self,
+        calibration: ConformalCalibration,
+        table: Table,
+        request: Request,
+        pooled: Readings[Categories] | None = None,
+    ) -> None:
+        self.calibration, self.table, self.request = calibration, table, request
+        each = pooled or calibration.readings(table)
+        self.readings = pooled or calibration.members.pooled(each)
+        self.each = self.readings if calibration.scores.held_out_by is None else each
+        self.rankings = calibration.scores.rankings
+        self.placement = calibration.scores.place(self.readings)
+        self.levels: Level | None = None
+        self.identify: Callable[[], str] = str  # Hashing a large model waits until it is needed.
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def judge(self, y: Array) -> Outcomes:
+        """Compare with checked targets."""
+        raise NotImplementedError
+
+    def replay(self, y: Array, adapt: Adapt) -> StreamResult:
+        """Answer each row at the level that a stream has reached by then."""
+        raise NotImplementedError
+
+    def judged_scores(self, y: Array) -> dict[str, Array]:
+        """Random scores that a stream must keep as they were drawn for these answers."""
+        return {}
+
+    def unbounded(self) -> Array:
+        """Which rows have too few calibration rows; it may be one value for all."""
+        raise NotImplementedError
+
+    def empty(self) -> Array:
+        """Which rows' answers hold no target at all."""
+        raise NotImplementedError
+
+    def level(self, codes: Codes) -> Level:
+        """The level at which these categories' rankings are read."""
+        if self.levels is not None:
+            return self.levels
+        return self.calibration.scores.level(self.request.confidence, codes)
+
+    @property
+    def confidence(self) -> Array:
+        """The level that was asked for."""
+        return np.full(len(self), float(self.request.confidence))
+
+    @property
+    def category(self) -> Array:
+        """Each row's Mondrian category, or None."""
+        found = self.readings.mondrian
+        return np.full(len(self), None) if found is None else found.labels()
+
+    @property
+    def status(self) -> Array:
+        """Why an answer is of no use, or ``ok``."""
+        codes = np.where(self.unbounded(), 1, 3 * self.empty())
+        if self.readings.mondrian is not None:
+            codes[self.calibration.scores.sizes[self.placement.codes] == 0] = 2
+        return np.asarray(_STATUSES[codes])
+
+    @property
+    def calibration_id(self) -> Array:
+        """Which calibration answered."""
+        return np.full(len(self), self.identify(), object)
+
+    def warn_if(self, unbounded: Array) -> None:
+        """Say how many calibration rows unbounded answers lack."""
+        if len(self) and unbounded.any():
+            scores, level = self.calibration.scores, self.request.confidence
+            warnings.warn(
+                f"Some answers are unbounded: {suffix(level)}% confidence needs at least "
+                f"{count(self.calibration.rows_needed(level), 'calibration row')}"
+                f"{'' if scores.names is None else ' in each category'}"
+                f"{'' if scores.weights is None else ', and more with uneven weights'}.",
+                UnboundedWarning,
+                stacklevel=3,
+            )
+
+    def groups(self) -> dict[str, Categories]:
+        """The rows by Mondrian category, if the input decides that."""
+        if self.readings.mondrian is None:
+            return {}
+        names, codes = self.calibration.scores.names or [], np.asarray(self.placement.codes)
+        return {CATEGORY: Categories(codes % (len(names) + 1), [*names, "(unseen)"])}
+
+    def coverage(self, covered: Array, codes: Codes, within: str | None) -> Claim:
+        """The promise of coverage, for rows that were ranked in the categories ``codes``."""
+        calibration, level = self.calibration, self.request.confidence
+        sizes, error = calibration.scores.effective_sizes, Fraction(1 - level)
+        expected = np.full(len(sizes), float(error))
+        exact = (
+            calibration.guarantee == Guarantee.FINITE_SAMPLE and not calibration.scorer.two_sided
+        )
+        if exact and calibration.scores.weights is None:
+            expected = 1 - rank(level, calibration.scores.sizes, "upper") / (sizes + 1)
+        basis = (np.broadcast_to(v, len(self)) for v in (codes, sizes[codes], expected[codes]))
+        return Claim("coverage", ~covered, error, None, within, Basis(*basis))

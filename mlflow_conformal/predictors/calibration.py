@@ -1,0 +1,113 @@
+"""What any predictor keeps of its calibration."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import pandas as pd
+
+from mlflow_conformal.core.assumptions import UNRECORDED, Assumption
+from mlflow_conformal.core.guarantee import Guarantee
+from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.types import Array, ColumnName
+from mlflow_conformal.inputs.sources import LocalRows
+from mlflow_conformal.inputs.table import Schema, Table
+from mlflow_conformal.inputs.used_rows import UsedRows
+from mlflow_conformal.premises.sample import Sample
+
+_NO_ROWS = UsedRows()
+
+
+@dataclass(eq=False, repr=False)
+class Calibration(Part, kind="calibration"):
+    """The input that a predictor reads, the rows that it has met, and what it promises.
+
+    Parameters
+    ----------
+    schema : Schema
+        The form of the calibration input.
+    rows, training_rows : UsedRows
+        The calibration rows, and those that the model or its signals learnt from.
+    guarantee : str, default="finite-sample"
+        A value of `Guarantee`.
+    premises : tuple of Assumption
+        What is known of whether the rows were unseen and exchangeable.
+    confidence : float, default=0.9
+        The level at which the predictor is served, unless it is saved with another.
+    sample_columns : dict, optional
+        The columns that were named as ``time`` and ``entity``.
+    id : str, optional
+        The predictor's ``calibration_id``, once that has been asked for.
+    candidates : list of dict, optional
+        The rows of the table of methods that `auto_calibrate` tried.
+    """
+
+    schema: Schema
+    rows: UsedRows = _NO_ROWS
+    training_rows: UsedRows = _NO_ROWS
+    guarantee: str = Guarantee.FINITE_SAMPLE.value
+    premises: tuple[Assumption, ...] = UNRECORDED
+    confidence: float = 0.9
+    sample_columns: dict[str, ColumnName] | None = None
+    id: str | None = None
+    candidates: list[dict[str, object]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def classes(self) -> Array | None:
+        """The values that a target may take, if it is a label."""
+        return None
+
+    @property
+    def effective_size(self) -> float:
+        """The number of unweighted, independent rows that the calibration rows are worth."""
+        return len(self)
+
+    def exchangeable_scores(self) -> tuple[Array, Array] | None:
+        """The main scores and their categories, if those of new rows are exchangeable with them."""
+        return None
+
+    def metrics(self) -> dict[str, float]:
+        """Figures of its own for a report."""
+        return {}
+
+    def identity(self) -> object:
+        """What decides the answers."""
+        return self.rows.digest
+
+    def warm_up(self) -> None:
+        """Do now what the first request would otherwise wait for."""
+
+    def read(self, rows: LocalRows) -> tuple[Table, Array]:
+        """Checked rows and targets."""
+        return self.schema.read(rows.data), rows.y
+
+    def pieces(self, rows: int) -> list[slice]:
+        """How to cut so many rows, so that answering a piece takes bounded memory."""
+        return [slice(0, rows)]
+
+    def refuse_trained(self, sample: Sample, prints: Array, role: str, remedy: str) -> bool:
+        """Raise if the rows were learnt from. Tells whether the model itself could show that."""
+        self.training_rows.refuse_reuse(prints, role, "training", remedy)
+        return False
+
+    def assumptions(self) -> list[Assumption]:
+        """The premises of the rows and of the method."""
+        return list(self.premises)
+
+    def settings(self) -> dict[str, str]:
+        """The model and the method, in words."""
+        return {}
+
+    def rows_needed(self, confidence: Fraction) -> int:
+        """The calibration rows that a category needs for bounded answers."""
+        return 0
+
+    def categories(self, confidence: Fraction) -> pd.DataFrame:
+        """Each category's calibration rows, and what they support."""
+        return pd.DataFrame({"category": ["all"], "rows": [len(self)]})
+
+    def disclosures(self) -> list[str]:
+        """What a saved copy tells its reader about the data."""
+        return self.schema.disclosures()

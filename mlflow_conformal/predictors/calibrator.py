@@ -1,0 +1,293 @@
+"""The steps of conformal calibration, which fitting, choosing, renewing and streams all take."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Generic, Literal, Self
+
+import numpy as np
+
+from mlflow_conformal.core.assumptions import UNSEEN, Assumption, weakest
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.checks import as_count, as_level, generator
+from mlflow_conformal.core.errors import ConformalError, PremiseWarning, count
+from mlflow_conformal.core.guarantee import Guarantee
+from mlflow_conformal.core.records import take_rows
+from mlflow_conformal.core.types import Array, Estimator, PerRow, Seed, TableLike
+from mlflow_conformal.inputs.fingerprints import fingerprints, seed_for
+from mlflow_conformal.inputs.sources import LocalRows, labelled
+from mlflow_conformal.inputs.table import Schema, Table
+from mlflow_conformal.inputs.used_rows import UsedRows
+from mlflow_conformal.models.adapters import as_model
+from mlflow_conformal.models.base import Batch, Model
+from mlflow_conformal.models.training import Training
+from mlflow_conformal.predictors import resampling
+from mlflow_conformal.predictors.calibration_set import CalibrationSet
+from mlflow_conformal.predictors.conformal_calibration import ConformalCalibration
+from mlflow_conformal.predictors.levels import schema_to_keep
+from mlflow_conformal.predictors.members import C, Member, Members, Readings
+from mlflow_conformal.predictors.scorer import Scorer
+from mlflow_conformal.predictors.unseen import unseen_assumption
+from mlflow_conformal.premises.exchangeable import Scored, exchangeability
+from mlflow_conformal.premises.sample import Origins, Sample, entity_weights, refuse_shared_entities
+from mlflow_conformal.signals.base import Signal
+
+_LEARNING_ROWS = 10_000
+_REMEDY = "Calibrate on rows that the model has not seen, or use cv= to need none."
+Train = tuple[TableLike, PerRow] | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A predictor's arguments, as calibration reads them. ``signals`` makes new, unfitted ones."""
+
+    model: Estimator
+    scorer: Scorer
+    signals: Callable[[], dict[str, Signal]]
+    cv: resampling.Folds
+    random_state: Seed
+
+    def member(self, model: Model, sample: Sample, data: TableLike) -> Member:
+        """``model`` with new signals, all bound to the columns of ``data``."""
+        member = Member(model, self.signals())
+        spare = [*member.named_columns(), *sample.named.values()]
+        for one in member.models():
+            (one.bind if self.cv is None else one.plan)(data, spare)
+        return member
+
+
+@dataclass(frozen=True)
+class Observed(Generic[C]):
+    """Labelled rows after the model has run. The readings' output is compressed."""
+
+    readings: Readings[C]
+    y: Array
+    fingerprints: Array
+
+
+class Calibrator:
+    """Works on a ``draft``, so that a failed calibration changes no predictor."""
+
+    def __init__(self, calibration: ConformalCalibration) -> None:
+        self.draft = replace(calibration, id=None)
+
+    @classmethod
+    def start(cls, recipe: Recipe, sample: Sample) -> Self:
+        """Learn the input's columns, and how to read the model's output."""
+        if len(sample) == 0:
+            raise ConformalError("There are no calibration rows.")
+        data = sample.rows.preview().data
+        member = recipe.member(as_model(recipe.model), sample, data)
+        schema = Schema.of(data, member.needed_columns(), member.model.columns_)
+        recipe.scorer.bind(
+            member.model, schema.read(data) if recipe.cv is None else None, sample.rows
+        )
+        seed = int(generator(recipe.random_state, "calibration").integers(2**31))
+        return cls(
+            ConformalCalibration(schema, scorer=recipe.scorer, members=Members([member]), seed=seed)
+        )
+
+    def find_training(
+        self, sample: Sample, train: Train, share: float | None = None
+    ) -> tuple[Training | None, Sample]:
+        """Rows to learn from, and the rows left to calibrate on.
+
+        Without ``train``, a ``share`` of the sample is taken: a third, if the signals need any.
+        """
+        draft, member = self.draft, self.draft.members.first
+        share = share or member.needs_labels / 3
+        if train is not None:
+            if not isinstance(train, tuple | list) or len(train) != 2:
+                raise ConformalError("train must be a pair (X_train, y_train).")
+            rows = labelled(*train).local(draft.seed)
+            refuse_shared_entities(sample, rows.data)
+            training = Training.seen_by(member.model, *draft.read(rows), draft.seed)
+        elif share:
+            rows, sample = sample.split(min(int(len(sample) * share), _LEARNING_ROWS), draft.seed)
+            table, y = draft.read(rows)
+            training = Training(Batch(table, member.model), y, draft.seed)
+        else:
+            return None, sample
+        if share and len(training) < 2:
+            raise ConformalError(
+                f"This method cannot learn from {count(len(training))}. Give it more."
+            )
+        draft.training_rows = UsedRows(fingerprints(training.batch.table, training.y))
+        return training, sample
+
+    def calibrate(self, training: Training | None, sample: Sample) -> ConformalCalibration:
+        """Fit the signals, and score the sample."""
+        draft, member = self.draft, self.draft.members.first
+        if training is not None:
+            member.learn(training)
+        for signal in member.sources():
+            rows = sample.rows
+            if signal.needs_own_rows:
+                rows, sample = sample.split(min(len(sample) // 3, _LEARNING_ROWS), draft.seed + 1)
+            if signal.needs_features:
+                table = draft.schema.read(rows.local(draft.seed).data)
+                signal.learn_features(member.batch(table), draft.seed)
+        measured, origins = self._observe(sample, lambda table: member.measure(member.batch(table)))
+        by_model = draft.refuse_trained(sample, measured.fingerprints, "calibration", _REMEDY)
+        member.fit_unlabelled(measured.readings)
+        data = sample.rows.preview().data
+        draft.schema = schema_to_keep(draft.schema, draft.members, data)
+        for model in member.models():
+            model.watch(draft.schema.read(data))
+        unseen = unseen_assumption(sample, by_model, training is not None and training.of_model)
+        self._conclude(sample, self._transformed(measured), origins, unseen)
+        return self._finished()
+
+    def cross_fit(
+        self, recipe: Recipe, sample: Sample, params: Mapping[str, object]
+    ) -> ConformalCalibration:
+        """Fit members as ``cv`` says, and score each row by those that never saw it."""
+        draft, rows = self.draft, sample.rows.local()
+        (table, y), origins, model = (
+            draft.read(rows),
+            sample.origins(rows.data),
+            draft.members.first.model,
+        )
+        job = resampling.Job(table, y, origins.entity, draft.seed, params)
+        fitted = resampling.fit(recipe.cv, lambda: recipe.member(model, sample, rows.data), job)
+        draft.members, draft.training_rows = fitted.members, UsedRows(fingerprints(table, y))
+        draft.schema = schema_to_keep(draft.schema, fitted.members, rows.data)
+        observed = self.observed(fitted.readings, table.take(fitted.rows), y[fitted.rows])
+        unseen = Assumption(UNSEEN, "checked", "Each row is scored by models that never saw it.")
+        origins = take_rows(Origins(time=origins.time), fitted.rows)  # Entities shaped the folds.
+        self._conclude(
+            sample.take(fitted.rows),
+            observed,
+            origins,
+            unseen,
+            fitted.guarantee,
+            fitted.held_out_by,
+        )
+        return self._finished()
+
+    def recalibrate(
+        self,
+        sample: Sample,
+        window: int | None,
+        population: Literal["source", "target"] | None,
+        cross_fitted: bool,
+    ) -> ConformalCalibration:
+        """Score new rows, which replace the old ones or join a ``window`` of them."""
+        draft, old = self.draft, replace(self.draft)
+        if len(sample) == 0:
+            raise ConformalError("There are no new rows.")
+        if old.scores.by_entity and not sample.declared:
+            raise ConformalError(
+                "The predictor was calibrated by entity. Pass entity for the new rows too, or "
+                "independent=True if each is of another entity."
+            )
+        if window is not None:
+            old.require_extensible("A window of scores", sample)
+        weighted = "weights" in old.members.first.signals
+        if population not in ("source", "target") and (population or weighted):
+            raise ConformalError(
+                "For a predictor with weights, say where the new rows are from: population="
+                "'source' (--population) if they are like the calibration rows, which keeps the "
+                "weights, or 'target' if they are from where the model is used, which drops them."
+            )
+        if population == "target":
+            draft.members = draft.members.without("weights")
+        if window is None and len(draft.members) == 1:
+            member = draft.members.first
+            measured, origins = self._observe(sample, lambda t: member.measure(member.batch(t)))
+            draft.members = draft.members.recategorized(measured.readings)
+            observed = self._transformed(measured)
+        else:
+            observed, origins = self._observe(sample, draft.members.read_pooled)
+        by_model = draft.refuse_trained(sample, observed.fingerprints, "calibration", _REMEDY)
+        self._conclude(sample, observed, origins, unseen_assumption(sample, by_model, cross_fitted))
+        if window is not None:
+            self.append_to(old, draft.scores, draft.rows)
+            self.keep_latest(as_count(window, "window"))
+        if len(draft) > len(sample):
+            draft.premises = weakest(old.premises, draft.premises)
+            # Scores that folds gave are not exchangeable with new ones.
+            if cross_fitted or any(premise.violated for premise in draft.premises):
+                draft.guarantee = Guarantee.APPROXIMATE.value
+        return self._finished()
+
+    def append_to(self, old: ConformalCalibration, scores: CalibrationSet, rows: UsedRows) -> None:
+        """Keep new rows after the ``old`` ones, which they must not repeat."""
+        old.rows.refuse_reuse(rows.prints, "new", "calibration", "Leave them out.")
+        self.draft.scores, self.draft.rows = old.scores.extended(scores), old.rows.extended(rows)
+
+    def keep_latest(self, window: int) -> None:
+        """Drop the oldest rows."""
+        draft = self.draft
+        draft.scores, draft.rows = (
+            draft.scores.take(slice(-window, None)),
+            draft.rows.latest(window),
+        )
+
+    def _observe(
+        self, sample: Sample, read: Callable[[Table], Readings[C]]
+    ) -> tuple[Observed[C], Origins]:
+        """Run the model on labelled rows, wherever they are."""
+
+        def work(rows: LocalRows) -> Observed[C]:
+            table, y = self.draft.read(rows)
+            return self.observed(read(table), table, y)
+
+        return sample.map(work)
+
+    def observed(self, readings: Readings[C], table: Table, y: Array) -> Observed[C]:
+        """Reduce rows to the few numbers that their scores need."""
+        prints = fingerprints(table, y)
+        rng = generator(seed_for(prints, self.draft.seed, "scores"))
+        output = self.draft.scorer.compress(readings.output, y, rng)
+        return Observed(replace(readings, output=output), y, prints)
+
+    def _transformed(self, measured: Observed[Array]) -> Observed[Categories]:
+        readings = self.draft.members.first.transform(measured.readings)
+        return Observed(readings, measured.y, measured.fingerprints)
+
+    def score(self, observed: Observed[Categories]) -> CalibrationSet:
+        """The rows' scores, categories and weights."""
+        scorer, readings, y = self.draft.scorer, observed.readings, observed.y
+        found = scorer.categories(readings, y)
+        codes = np.zeros(len(y), np.int8) if found is None else found.codes.astype(np.int32)
+        names = None if found is None else list(found.names)
+        return CalibrationSet(scorer.scores(readings, y), codes, names, readings.weights)
+
+    def test(self, sample: Sample, new: Observed[Categories], scores: CalibrationSet) -> Assumption:
+        """Whether the rows are exchangeable. A finding is also a warning."""
+        errors = self.draft.scorer.errors(scores.scores)
+        found = exchangeability(sample, Scored(errors, new.y, scores.codes, new.fingerprints))
+        if found.violated and found.status == "checked":
+            message = f"The guarantee is only approximate. {found.detail}"
+            warnings.warn(message, PremiseWarning, stacklevel=6)
+        return found
+
+    def _conclude(
+        self,
+        sample: Sample,
+        observed: Observed[Categories],
+        origins: Origins,
+        unseen: Assumption,
+        proven: Guarantee = Guarantee.FINITE_SAMPLE,
+        held_out_by: Array | None = None,
+    ) -> None:
+        """Keep the rows' scores, and promise what is ``proven`` if they are exchangeable."""
+        draft, scores = self.draft, replace(self.score(observed), held_out_by=held_out_by)
+        exchangeable = self.test(sample, observed, scores)
+        if origins.entity is not None:
+            if scores.weights is not None:
+                raise ConformalError("entity sets the rows' weights, so it excludes weights=.")
+            weights = entity_weights(origins.entity, scores.codes)
+            scores = replace(scores, weights=weights, by_entity=True)
+        order = slice(None) if origins.time is None else np.argsort(origins.time, kind="stable")
+        draft.scores, draft.rows = scores.take(order), UsedRows(observed.fingerprints[order])
+        draft.premises, draft.sample_columns = (unseen, exchangeable), sample.named
+        estimated = any(signal.approximate for signal in draft.members.first.sources())
+        draft.guarantee = (
+            Guarantee.APPROXIMATE if exchangeable.violated or estimated else proven
+        ).value
+
+    def _finished(self) -> ConformalCalibration:
+        self.draft.warn_of_small_categories(as_level(self.draft.confidence))
+        return self.draft

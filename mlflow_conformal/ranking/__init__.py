@@ -1,0 +1,1 @@
+"""The mathematics of ranking a score among calibration scores."""

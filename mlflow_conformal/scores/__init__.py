@@ -1,1 +1,0 @@
-"""Nonconformity scores: stateless functions of a model's output and a candidate target."""

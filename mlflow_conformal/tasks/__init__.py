@@ -1,0 +1,1 @@
+"""One folder for each kind of answer. No other code asks which task it is."""

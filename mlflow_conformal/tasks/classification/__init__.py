@@ -1,0 +1,1 @@
+"""Prediction sets and p-values for classes."""

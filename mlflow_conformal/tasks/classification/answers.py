@@ -1,0 +1,172 @@
+"""A classifier's sets and p-values, and how they are judged."""
+
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.contracts import Field, Metric, Outcomes, PValues
+from mlflow_conformal.core.limits import PIECE_CELLS
+from mlflow_conformal.core.threads import pieces
+from mlflow_conformal.core.types import Array, Numbers
+from mlflow_conformal.inputs.fingerprints import fingerprints, uniform_draws
+from mlflow_conformal.inputs.table import Table
+from mlflow_conformal.predictors.answers import SHARED_FIELDS, Adapt, ConformalAnswers, StreamResult
+from mlflow_conformal.predictors.members import Members
+from mlflow_conformal.ranking.split import Placement, SplitRanking
+from mlflow_conformal.tasks.classification.partitions import CLASS
+from mlflow_conformal.tasks.classification.scorer import ClassScorer
+
+
+def fields_for(classes: Array) -> list[Field]:
+    """The reply of a classifier of these classes."""
+    label = type(classes.tolist()[0])
+    return [
+        Field("prediction", label if label in (bool, int, float) else str),
+        Field("prediction_set", bool, CLASS, classes, "in_set"),
+        Field("p_values", float, CLASS, classes, "p_value"),
+        *SHARED_FIELDS,
+    ]
+
+
+def predicted_codes(members: Members, table: Table, output: Array | None = None) -> Array:
+    """The class that most members choose themselves, or else the likeliest."""
+    votes = [member.model.own_labels(table) for member in members.members]
+    if any(vote is None for vote in votes):
+        return np.asarray((members.output(table) if output is None else output).argmax(axis=1))
+    counts = np.zeros((len(table), np.array(votes).max() + 1), np.intp)
+    for vote in votes:
+        counts[np.arange(len(table)), vote] += 1
+    return np.asarray(counts.argmax(axis=1))
+
+
+class Draws(NamedTuple):
+    """A ``tau`` for each row's ties, and a ``u`` for a randomised score, which is ranked apart.
+
+    The defaults mean no smoothing.
+    """
+
+    tau: Array | None = None
+    ranking: str = "plain"
+    u: Numbers = 1.0
+
+
+class ClassAnswers(ConformalAnswers):
+    """The properties are the fields of the reply."""
+
+    @property
+    def prediction(self) -> Array:
+        codes = predicted_codes(self.calibration.members, self.table, self.readings.output)
+        return np.asarray(self._scorer.classes[codes])
+
+    @cached_property
+    def prediction_set(self) -> Array:
+        tau, name, u = self._draws
+        pairs = self._pairs
+        return self.rankings[name].within(
+            self._scores, [self.each.output], u, self.level(pairs.codes), pairs, tau
+        )
+
+    @property
+    def p_values(self) -> Array:
+        return self._p_values(self._draws)
+
+    @property
+    def _scorer(self) -> ClassScorer:
+        assert isinstance(self.calibration.scorer, ClassScorer)
+        return self.calibration.scorer
+
+    @property
+    def _pairs(self) -> Placement:
+        """Where each pair of a row and a class stands."""
+        codes, weights = self.placement
+        classes = np.arange(len(self._scorer.classes))[None]
+        of_rows = np.asarray(codes)[:, None] if np.ndim(codes) else codes
+        pairs = self._scorer.partition.codes(of_rows, classes)
+        return Placement(pairs, None if weights is None else weights[:, None])
+
+    @cached_property
+    def _smoothed(self) -> Draws:
+        shape = (2 if self._scorer.score.randomised else 1, len(self))
+        tau, *u = uniform_draws(self.request.seed, partial(fingerprints, self.table), shape)
+        return Draws(tau[:, None], "randomised", u[0]) if u else Draws(tau[:, None])
+
+    @property
+    def _draws(self) -> Draws:
+        return self._smoothed if self.request.params.get("smoothing") else Draws()
+
+    @cached_property
+    def _plain_scores(self) -> Array:
+        return self._scorer.score(self.each.output)
+
+    def _scores(self, probabilities: Array, u: Numbers) -> Array:
+        """The score, computed once however many questions are asked of these rows."""
+        whole = probabilities is self.each.output and np.ndim(u) == 0
+        return self._plain_scores if whole else self._scorer.score(probabilities, u)
+
+    def _own_scores(self, y: Array, u: Numbers = 1.0) -> Array:
+        return np.asarray(self._scores(self.each.output, u)[np.arange(len(y)), y])
+
+    def unbounded_classes(self) -> Array:
+        """Which classes are kept for lack of calibration rows, in a shape that broadcasts."""
+        pairs = self._pairs
+        return np.atleast_2d(self.rankings["plain"].unbounded(self.level(pairs.codes), pairs))
+
+    def unbounded(self) -> Array:
+        return np.asarray(self.unbounded_classes().all(axis=1))
+
+    def empty(self) -> Array:
+        return np.asarray(~self.prediction_set.any(axis=1))
+
+    def _p_values(self, draws: Draws) -> Array:
+        ranking, probabilities = self.rankings[draws.ranking], self.each.output
+        if not isinstance(ranking, SplitRanking):
+            tally = ranking.tally(self._scores, [probabilities], draws.u, self._pairs)
+            return tally.p_value(draws.tau)
+        p = np.empty(probabilities.shape)
+        given: list[Any] = [draws.tau, draws.u, *self._pairs]
+        for piece in pieces(len(p), PIECE_CELLS // len(self._scorer.classes)):
+            tau, u, *pairs = (v[piece] if np.shape(v)[:1] == (len(p),) else v for v in given)
+            tally = ranking.tally(self._scorer.score, [probabilities[piece]], u, Placement(*pairs))
+            p[piece] = tally.p_value(tau)
+        return p
+
+    def _own_p_values(self, y: Array, draws: Draws) -> Array:
+        """The p-value of each row's own class, without ranking the other classes."""
+        if self.each is not self.readings:
+            return np.asarray(self._p_values(draws)[np.arange(len(y)), y])
+        own = self.placement._replace(codes=self._scorer.partition.codes(self.placement.codes, y))
+        tally = self.rankings[draws.ranking].tally(self._own_scores, [y], draws.u, own)
+        return tally.p_value(None if draws.tau is None else draws.tau[:, 0])
+
+    def judge(self, y: Array) -> Outcomes:
+        own, sets, partition = (np.arange(len(y)), y), self.prediction_set, self._scorer.partition
+        groups = self.groups() | {CLASS: Categories(y, self._scorer.labels)}
+        within = partition.grouping if partition.grouping in groups else None
+        size = Metric("mean_set_size", np.count_nonzero(sets, axis=1), "Set size")
+        rates = {"singleton": size.values == 1, "empty": size.values == 0}
+        rates["unbounded"] = np.broadcast_to(self.unbounded(), len(y))
+        p_values = None
+        if self.request.diagnostics != "none":
+            plain, uniform = (self._own_p_values(y, one) for one in (self._draws, self._smoothed))
+            scores = self._own_scores(y) if self.each is self.readings else None
+            p_values = PValues(plain, uniform, (-uniform,), scores)
+        return Outcomes(
+            (self.coverage(sets[own], partition.codes(self.placement.codes, y), within),),
+            size,
+            tuple(Metric(f"{name}_rate", values) for name, values in rates.items()),
+            size,
+            groups,
+            p_values,
+            np.broadcast_to(self.unbounded_classes(), sets.shape)[own],
+        )
+
+    def judged_scores(self, y: Array) -> dict[str, Array]:
+        return {self._draws.ranking: self._own_scores(y, self._draws.u)}
+
+    def replay(self, y: Array, adapt: Adapt) -> StreamResult:
+        own, p = (np.arange(len(y)), y), self.p_values
+        self.levels = adapt(p[own], self._pairs.codes)
+        in_force, sets = np.full(p.shape, self.levels, np.float64), self.prediction_set
+        return StreamResult(sets[own], p[own], in_force[own], sets=sets, class_p_values=p)

@@ -1,0 +1,160 @@
+"""Prediction sets and p-values around a classification model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+from sklearn.base import ClassifierMixin
+
+from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.contracts import Field, Request
+from mlflow_conformal.core.records import concatenate
+from mlflow_conformal.core.types import Array, Estimator, Seed, TableLike
+from mlflow_conformal.predictors.conformal import ConformalPredictor
+from mlflow_conformal.predictors.resampling import Folds
+from mlflow_conformal.signals.base import Signal, SignalLike
+from mlflow_conformal.signals.mondrian import as_categorizer
+from mlflow_conformal.tasks.classification.answers import ClassAnswers, fields_for, predicted_codes
+from mlflow_conformal.tasks.classification.partitions import ByRow
+from mlflow_conformal.tasks.classification.scorer import ClassScorer
+from mlflow_conformal.tasks.classification.scores import ClassScore, as_class_score
+
+
+@dataclass(eq=False, repr=False)
+class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassAnswers], kind="classifier"):  # type: ignore[misc]
+    """A classification model with a coverage guarantee.
+
+    Parameters
+    ----------
+    model : estimator, callable, str or Column
+        A fitted estimator or Pipeline; or a function, MLflow model URI or `Column` that gives
+        probabilities or logits. With ``cv``, an estimator to fit.
+    nonconformity : str, ClassScore or callable, default="hinge"
+        ``"hinge"``, ``"margin"``, ``"aps"``, ``"raps"``, ``"saps"``, ``"top_k"``, a score of your
+        own, or a function from probabilities of shape (n, n_classes) to scores of that shape.
+    mondrian : ByClass, Groups, Bins or callable, optional
+        Categories that each get the guarantee.
+    classes : sequence, optional
+        The labels of the model's columns, if neither it nor its output names them and they are not
+        0 … k − 1 or booleans.
+    weights, cv, random_state
+        As for `ConformalRegressor`.
+
+    Examples
+    --------
+    >>> from mlflow_conformal import Column
+    >>> scored = {"p_spam": [0.9, 0.8, 0.7, 0.6, 0.4, 0.3, 0.2, 0.1, 0.1]}
+    >>> y = ["spam", "spam", "spam", "ham", "ham", "ham", "ham", "ham", "ham"]
+    >>> predictor = ConformalClassifier(Column("p_spam")).calibrate(scored, y)
+    >>> predictor.predict_set({"p_spam": [0.95, 0.5]}, confidence=0.9)
+    array([[False,  True],
+           [ True,  True]])
+    """
+
+    task, _answers = "classification", ClassAnswers
+
+    model: Estimator
+    nonconformity: str | ClassScore | Callable[[Array], Array] = "hinge"
+    mondrian: SignalLike | ByRow = None
+    classes: Sequence[object] | None = None
+    weights: SignalLike = None
+    cv: Folds = None
+    random_state: Seed = 0
+
+    @property
+    def classes_(self) -> Array:
+        """The labels, of shape (n_classes,), in the order of every answer's columns."""
+        return np.asarray(self._calibration.classes)
+
+    def predict(self, X: TableLike) -> Array:
+        """Give the model's own labels, which are the likeliest unless it has thresholds.
+
+        Parameters
+        ----------
+        X : table of shape (n, n_features)
+            The rows.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            Labels from ``classes_``.
+        """
+        codes = predicted_codes(self._calibration.members, self.schema.read(X))
+        return np.asarray(self.classes_[codes])
+
+    def predict_proba(self, X: TableLike) -> Array:
+        """Give the model's own probabilities.
+
+        Parameters
+        ----------
+        X : table of shape (n, n_features)
+            The rows.
+
+        Returns
+        -------
+        ndarray of shape (n, n_classes)
+            In the order of ``classes_``.
+        """
+        return self._calibration.members.output(self.schema.read(X))
+
+    def predict_set(
+        self,
+        X: TableLike,
+        confidence: float = 0.9,
+        smoothing: bool = False,
+        random_state: Seed = None,
+    ) -> Array:
+        """Give sets of labels that hold the true one with probability ``confidence``.
+
+        Parameters
+        ----------
+        X : table of shape (n, n_features)
+            The rows.
+        confidence : float, default=0.9
+            Strictly between 0 and 1.
+        smoothing : bool, default=False
+            Make coverage exact rather than conservative, at the price of random answers.
+        random_state : int or Generator, optional
+            Under a whole number, a row gets the same answer in any batch.
+
+        Returns
+        -------
+        ndarray of bool, of shape (n, n_classes)
+            The labels that each row keeps, in the order of ``classes_``.
+        """
+        request, parts = Request(as_level(confidence), {"smoothing": smoothing}, random_state), []
+        for _, answers in self._in_pieces(X, request):
+            answers.warn_if(answers.unbounded_classes())
+            parts.append(answers.prediction_set)
+        return concatenate(parts)
+
+    def predict_p(self, X: TableLike, smoothing: bool = False, random_state: Seed = None) -> Array:
+        """Say how well each label conforms. Sets hold those above ``1 − confidence``.
+
+        Parameters
+        ----------
+        X, smoothing, random_state
+            As for `predict_set`.
+
+        Returns
+        -------
+        ndarray of shape (n, n_classes)
+            The p-values, in the order of ``classes_``.
+        """
+        request = Request(Fraction(1, 2), {"smoothing": smoothing}, random_state)
+        return concatenate([answers.p_values for _, answers in self._in_pieces(X, request)])
+
+    def fields(self) -> Sequence[Field]:
+        return fields_for(self.classes_)
+
+    def _scorer(self) -> ClassScorer:
+        partition = self.mondrian if isinstance(self.mondrian, ByRow) else ByRow()
+        declared = np.asarray(pd.Index([] if self.classes is None else list(self.classes)))
+        return ClassScorer(as_class_score(self.nonconformity), partition, declared)
+
+    def _signals(self) -> dict[str, Signal]:
+        if isinstance(self.mondrian, ByRow | None):
+            return {}
+        return {"mondrian": as_categorizer(self.mondrian, None)}

@@ -1,0 +1,1 @@
+"""Intervals and predictive distributions for a numeric target."""

@@ -1,0 +1,178 @@
+"""A regressor's intervals and distributions, and how they are judged."""
+
+from functools import cached_property
+
+import numpy as np
+
+from mlflow_conformal.core.checks import as_finite, as_level, generator
+from mlflow_conformal.core.contracts import Field, Metric, Outcomes, Param, PValues
+from mlflow_conformal.core.types import Array, Numbers
+from mlflow_conformal.predictors.answers import (
+    CATEGORY,
+    SHARED_FIELDS,
+    Adapt,
+    ConformalAnswers,
+    StreamResult,
+)
+from mlflow_conformal.ranking.distribution import Distribution, clip, signed_error
+from mlflow_conformal.ranking.split import Tally
+from mlflow_conformal.tasks.regression.scorer import RegressionScorer
+from mlflow_conformal.tasks.regression.scores import Location, interval_score
+
+QUANTILES = Param(
+    "quantiles", many=True, check=lambda p: as_level(p, "A quantile"), slips=("quantile",)
+)
+# A request of the package's own may also name a column, which has a threshold for each row.
+THRESHOLDS = Param(
+    "thresholds", many=True, check=lambda t: as_finite([t], "A threshold"), slips=("threshold",)
+)
+FIELDS = (
+    Field("prediction"),
+    Field("lower", nullable=True),
+    Field("upper", nullable=True),
+    Field("quantiles", per="quantile", heading="quantile"),
+    Field("p_below", per="threshold"),
+    Field("p_above", per="threshold"),
+    *SHARED_FIELDS,
+)
+
+
+class RegressionAnswers(ConformalAnswers):
+    """The properties are the ``FIELDS`` of the reply."""
+
+    @property
+    def prediction(self) -> Array:
+        return self.readings.output
+
+    @property
+    def lower(self) -> Array:
+        return self.intervals[:, 0]
+
+    @property
+    def upper(self) -> Array:
+        return self.intervals[:, 1]
+
+    @property
+    def quantiles(self) -> Array:
+        levels = self.request.params.get("quantiles", ())
+        return self._side_by_side([self.distribution().quantile(p) for p in levels])
+
+    @property
+    def p_below(self) -> Array:
+        tau = self._tau if self.request.params.get("smoothing") else 1.0
+        return self._side_by_side([tally.at_most(tau) for tally in self._at_thresholds])
+
+    @property
+    def p_above(self) -> Array:
+        tau = 1 - self._tau if self.request.params.get("smoothing") else 1.0
+        return self._side_by_side([tally.at_least(tau) for tally in self._at_thresholds])
+
+    def _side_by_side(self, columns: list[Array]) -> Array:
+        return np.array(columns).reshape(len(columns), len(self)).T
+
+    @cached_property
+    def _at_thresholds(self) -> list[Tally]:
+        def values(given: float | str) -> Numbers:
+            if not isinstance(given, str):
+                return given
+            return as_finite(self.table.column(given) if len(self) else [], f"Column {given!r}")
+
+        return [
+            self.distribution()._tally(values(t)) for t in self.request.params.get("thresholds", ())
+        ]
+
+    @cached_property
+    def _tau(self) -> Array:
+        return generator(self.request.seed).random(len(self))
+
+    @property
+    def _scorer(self) -> RegressionScorer:
+        assert isinstance(self.calibration.scorer, RegressionScorer)
+        return self.calibration.scorer
+
+    @cached_property
+    def location(self) -> Location:
+        """What the score reads of each row, for CV+ under each member."""
+        return self._scorer.locate(self.each)
+
+    @cached_property
+    def _ends(self) -> tuple[Array, Array]:
+        scorer, at, level = self._scorer, self.location, self.level(self.placement.codes)
+        ends = np.array(
+            scorer.score._ends(self.rankings[scorer.main_score], at, level, self.placement)
+        )
+        empty = ends[0] > ends[1]
+        if empty.any():  # Ends that cross are closed up in the middle of their band.
+            middle = at.low[empty] / 2 + at.high[empty] / 2
+            ends[:, empty] = middle.reshape(len(middle), -1).mean(axis=1)
+        return clip(ends, scorer.bounds).T, empty
+
+    @property
+    def intervals(self) -> Array:
+        """Of shape ``(n, 2)``."""
+        return self._ends[0]
+
+    def empty(self) -> Array:
+        return self._ends[1]
+
+    def unbounded(self) -> Array:
+        level = self.level(self.placement.codes)
+        top = (1 + level) / 2 if self._scorer.two_sided else level
+        return self.rankings[self._scorer.main_score].unbounded(top, self.placement)
+
+    def distribution(self) -> Distribution:
+        """The predictive distributions."""
+        center, unit, *_ = self.location
+        return Distribution(
+            self.rankings["signed"], center, unit, self.placement, self._scorer.bounds
+        )
+
+    def p_values(self, y: Array, tau: Array | None = None) -> Array:
+        """The p-value of each row's ``y``; smoothed if ``tau`` is given."""
+        scorer = self._scorer
+        ranking = self.rankings[scorer.main_score]
+        tally = ranking.tally(scorer.score._of, self.location, y, self.placement)
+        return tally.p_value(tau, scorer.two_sided)
+
+    def judge(self, y: Array) -> Outcomes:
+        lower, upper, groups = self.lower, self.upper, self.groups()
+        unbounded = np.broadcast_to(self.unbounded(), len(y))
+        covered, within = (lower <= y) & (y <= upper), CATEGORY if groups else None
+        costs = interval_score(lower, upper, y, self.request.confidence)
+        diagnosed = self.request.diagnostics != "none"
+        return Outcomes(
+            (self.coverage(covered, self.placement.codes, within),),
+            Metric("interval_score", costs),
+            (Metric("unbounded_rate", unbounded), *(self._errors(y) if diagnosed else ())),
+            Metric("mean_width", upper - lower, "Interval width", median="median_width"),
+            groups,
+            self._own_p_values(y) if diagnosed else None,
+            unbounded,
+        )
+
+    def _errors(self, y: Array) -> list[Metric]:
+        errors = {"mse": (y - self.prediction) ** 2}
+        # For CV+ these take test rows × training rows.
+        if self.calibration.scores.held_out_by is None or self.request.diagnostics == "all":
+            mean, crps = self.distribution().mean(), self.distribution().crps(y)
+            errors = {"crps": crps, **errors, "mse_calibrated": (y - mean) ** 2}
+        return [Metric(name, values, at_level=False) for name, values in errors.items()]
+
+    def _own_p_values(self, y: Array) -> PValues:
+        at, scorer = self.location, self._scorer
+        signed = self.rankings["signed"].tally(signed_error, at[:2], y, self.placement)
+        scores = scorer.score._of(*at, y) if self.each is self.readings else None
+        uniform = signed.at_most(self._tau)
+        errors = uniform - 0.5, np.abs(uniform - 0.5)
+        return PValues(self.p_values(y), uniform, errors, scores, scorer.two_sided)
+
+    def replay(self, y: Array, adapt: Adapt) -> StreamResult:
+        plain = self.p_values(y)
+        self.levels = adapt(plain, self.placement.codes)
+        return StreamResult(
+            covered=(self.lower <= y) & (y <= self.upper) & ~self.empty(),
+            p_values=self.p_values(y, self._tau) if self.request.params["smoothing"] else plain,
+            levels=np.full(len(y), self.levels, np.float64),
+            intervals=self.intervals,
+            distribution=self.distribution(),
+        )

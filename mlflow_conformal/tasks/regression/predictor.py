@@ -1,0 +1,238 @@
+"""Intervals, p-values and predictive distributions around a regression model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from mlflow_conformal.core.checks import as_finite_vector, as_level
+from mlflow_conformal.core.contracts import CONFIDENCE, SMOOTHING, Field, Param, Request
+from mlflow_conformal.core.errors import ConformalError, figure, suggestion
+from mlflow_conformal.core.parts import fresh
+from mlflow_conformal.core.records import concatenate
+from mlflow_conformal.core.types import Array, Estimator, PerRow, Seed, TableLike
+from mlflow_conformal.inputs.fingerprints import fingerprints, uniform_draws
+from mlflow_conformal.inputs.table import take
+from mlflow_conformal.predictors.conformal import ConformalPredictor
+from mlflow_conformal.predictors.resampling import Folds
+from mlflow_conformal.ranking.distribution import Distribution, PiecewiseDistribution
+from mlflow_conformal.ranking.split import Bounds
+from mlflow_conformal.signals.base import Signal, SignalLike
+from mlflow_conformal.signals.difficulty import as_signal
+from mlflow_conformal.signals.mondrian import as_categorizer
+from mlflow_conformal.signals.quantiles import Band, LeafQuantiles, TreeQuantiles
+from mlflow_conformal.signals.residuals import ResidualQuantiles
+from mlflow_conformal.tasks.regression.answers import (
+    FIELDS,
+    QUANTILES,
+    THRESHOLDS,
+    RegressionAnswers,
+)
+from mlflow_conformal.tasks.regression.scorer import RegressionScorer
+from mlflow_conformal.tasks.regression.scores import SCORES, Absolute, RegressionScore
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_BANDS = {"cqr": TreeQuantiles, "cqr_leaves": LeafQuantiles, "cqr_residuals": ResidualQuantiles}
+_ANY_LEVEL = Request(Fraction(1, 2))
+
+
+@dataclass(eq=False, repr=False)
+class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], kind="regressor"):  # type: ignore[misc]
+    """A regression model with a coverage guarantee.
+
+    Parameters
+    ----------
+    model : estimator, callable, str or Column
+        A fitted estimator or Pipeline, a function, an MLflow model URI, or a `Column` of
+        predictions. With ``cv``, an estimator to fit.
+    nonconformity : str, RegressionScore or band, default="absolute"
+        ``"absolute"``, ``"signed"``, ``"relative"``; ``"cqr"``, ``"cqr_leaves"`` or
+        ``"cqr_residuals"``; a band such as ``CQR(lower, upper)``; or a score of your own.
+    difficulty : str, Difficulty, Column or callable, optional
+        Scales each row's answer: ``"knn"``, ``"variance"``, ``"model"``, their classes, a
+        `Column`, a function, or an object with ``apply(X)``.
+    mondrian : Groups, Bins or callable, optional
+        Categories that each get the guarantee.
+    bounds : (float or None, float or None), optional
+        The least and greatest possible target.
+    weights : Column, callable or DensityRatio, optional
+        Corrects for covariate shift.
+    cv : int, splitter, list of splits or "oob", optional
+        Calibrate without a calibration set, in `fit`.
+    random_state : int, Generator or None, default=0
+        The seed of every random step of calibration.
+
+    Examples
+    --------
+    >>> from mlflow_conformal import Column
+    >>> forecasts = {"forecast": [24, 24, 24, 22, 14, 34, 17, 14, 14]}
+    >>> y = [25, 23, 27, 18, 12, 33, 19, 11, 14]
+    >>> predictor = ConformalRegressor(Column("forecast")).calibrate(forecasts, y)
+    >>> predictor.predict_interval({"forecast": [20]}, confidence=0.8).round(6)
+    array([[17., 23.]])
+    """
+
+    task, _answers = "regression", RegressionAnswers
+
+    model: Estimator
+    nonconformity: str | RegressionScore | Band = "absolute"
+    difficulty: SignalLike = None
+    mondrian: SignalLike = None
+    bounds: tuple[float | None, float | None] | None = None
+    weights: SignalLike = None
+    cv: Folds = None
+    random_state: Seed = 0
+
+    def predict(self, X: TableLike) -> Array:
+        """Give the model's own predictions.
+
+        Parameters
+        ----------
+        X : table of shape (n, n_features)
+            The rows.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            With ``cv``, the mean over the members.
+        """
+        return self._calibration.members.output(self.schema.read(X))
+
+    def predict_interval(self, X: TableLike, confidence: float = 0.9) -> Array:
+        """Give intervals that hold the target with probability ``confidence``.
+
+        Parameters
+        ----------
+        X : table of shape (n, n_features)
+            The rows.
+        confidence : float, default=0.9
+            Strictly between 0 and 1.
+
+        Returns
+        -------
+        ndarray of shape (n, 2)
+            Lower and upper ends. They are infinite where calibration rows are too few.
+        """
+        parts = []
+        for _, answers in self._in_pieces(X, Request(as_level(confidence))):
+            answers.warn_if(answers.unbounded())
+            parts.append(answers.intervals)
+        return concatenate(parts)
+
+    def predict_p(
+        self, X: TableLike, y: PerRow, smoothing: bool = False, random_state: Seed = None
+    ) -> Array:
+        """Say how well given targets conform. Intervals hold those above ``1 − confidence``.
+
+        Parameters
+        ----------
+        X : table of shape (n, n_features)
+            The rows.
+        y : array-like of shape (n,)
+            A candidate target for each.
+        smoothing : bool, default=False
+            Break ties at random, which makes the true targets' p-values exactly uniform.
+        random_state : int or Generator, optional
+            Under a whole number, a row gets the same draw in any batch.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            The p-values.
+        """
+        table = self.schema.read(X)
+        targets = as_finite_vector(y, "y", len(table))
+        keys = partial(fingerprints, table, targets)
+        tau = uniform_draws(random_state, keys, (1, len(table)))[0] if smoothing else None
+        return concatenate(
+            [
+                answers.p_values(targets[piece], None if tau is None else tau[piece])
+                for piece, answers in self._in_pieces(table, _ANY_LEVEL)
+            ]
+        )
+
+    def predict_distribution(self, X: TableLike) -> Distribution:
+        """Give each row's conformal predictive distribution.
+
+        Parameters
+        ----------
+        X : table of shape (n, n_features)
+            The rows.
+
+        Returns
+        -------
+        Distribution
+            Of length ``n``.
+        """
+        calibration, table = self._calibration, self.schema.read(X)
+
+        def of(piece: slice) -> Distribution:
+            return RegressionAnswers(calibration, table.take(piece), _ANY_LEVEL).distribution()
+
+        if len(pieces := calibration.pieces(len(table))) == 1:
+            return of(pieces[0])
+        table = table.take(np.arange(len(table)))  # A copy, which later changes do not reach.
+        return PiecewiseDistribution(of, pieces)
+
+    def params(self) -> Sequence[Param]:
+        return [CONFIDENCE, QUANTILES, THRESHOLDS, SMOOTHING]
+
+    def fields(self) -> Sequence[Field]:
+        return FIELDS
+
+    def plots(self) -> Mapping[str, Callable[[TableLike, "Axes"], None]]:
+        return {"distributions": self._draw_distributions}
+
+    def _draw_distributions(self, examples: TableLike, ax: "Axes") -> None:
+        """Those of a few rows, from low to high predictions."""
+        ax.set(title="Example predictive distributions", xlabel="Target")
+        ax.set(ylabel="Probability of at most the target")
+        predictions = self.predict(examples)
+        places = np.unique((np.array([0.1, 0.4, 0.7, 0.95]) * len(predictions)).astype(int))
+        rows, levels = np.argsort(predictions)[places], np.arange(1, 200) / 200
+        distribution = self.predict_distribution(take(examples, rows))
+        curves = np.array([distribution.quantile(level) for level in levels])
+        for prediction, curve in zip(predictions[rows], curves.T, strict=True):
+            if np.isfinite(curve).any():
+                ax.step(curve, levels, where="post", label=figure(prediction))
+        if ax.lines:
+            ax.legend(title="Prediction", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+    def _scorer(self) -> RegressionScorer:
+        spec, bounds = self.nonconformity, _as_bounds(self.bounds)
+        if isinstance(spec, RegressionScore):
+            return RegressionScorer(spec, bounds)
+        if not isinstance(spec, Band) and not (isinstance(spec, str) and spec in SCORES | _BANDS):
+            known = [*SCORES, *_BANDS]
+            raise ConformalError(f"{spec!r} is no score for regression. {suggestion(spec, known)}")
+        return RegressionScorer(SCORES.get(str(spec), Absolute)(), bounds)
+
+    def _signals(self) -> dict[str, Signal]:
+        spec, signals = self.nonconformity, dict[str, Signal]()
+        if isinstance(spec, Band) or spec in _BANDS:
+            signals["band"] = band = fresh(spec) if isinstance(spec, Band) else _BANDS[str(spec)]()
+            band.attach()
+        if self.difficulty is not None:
+            signals["difficulty"] = as_signal(self.difficulty)
+        if self.mondrian is not None:
+            signals["mondrian"] = as_categorizer(self.mondrian, signals.get("difficulty"))
+        return signals
+
+
+def _as_bounds(bounds: tuple[float | None, float | None] | None) -> Bounds:
+    try:
+        low, high = (None, None) if bounds is None else bounds
+        limits = -np.inf if low is None else float(low), np.inf if high is None else float(high)
+    except (TypeError, ValueError):
+        limits = np.nan, np.nan
+    if not limits[0] < limits[1]:
+        raise ConformalError(
+            f"bounds must be (low, high) with low < high, or None; not {bounds!r}."
+        )
+    return limits
