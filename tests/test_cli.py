@@ -439,3 +439,15 @@ def test_compare_tries_the_variance_only_of_models_with_votes(cli, estimator, vo
     result = cli("compare", "rows.csv", "--target", "y", "--model", "./given", "--json")
     names = [line["name"] for line in json.loads(result.stdout)["table"]]
     assert ("difficulty=variance" in names) == votes
+
+
+def test_two_first_runs_share_a_new_store(tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_ID", raising=False)
+    pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["h", "y"]).to_csv(
+        tmp_path / "rows.csv", index=False
+    )
+    command = "-m mlflow_conformal calibrate rows.csv --target y --model column:h --no-plots"
+    runs = [subprocess.Popen([sys.executable, *command.split()], cwd=tmp_path) for _ in range(2)]
+    assert [run.wait() for run in runs] == [0, 0]
+    assert {path.name for path in tmp_path.iterdir()} == {"rows.csv", "mlflow.db", "mlruns"}

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LinearRegression
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import TargetEncoder
 from synthetic import (
@@ -114,7 +115,7 @@ class TestDependentRows:
             lambda: mc.ConformalRegressor(LinearRegression(), cv=5).fit(X, y),
             lambda: mc.auto_calibrate(mc.Column("h"), X, y),
         ]:
-            with pytest.warns(mc.PremiseWarning, match="Consecutive rows.*Stream.*entity="):
+            with pytest.warns(mc.PremiseWarning, match="Consecutive rows.*Stream.*pass entity"):
                 predictor = step()
             assert predictor.guarantee == "approximate"
             assert predictor.assumptions["violated"].tolist() == [False, True, False]
@@ -300,6 +301,102 @@ class TestTheCommandLineSplits:
         )
         assert json.loads(result.stdout)["guarantee"] == guarantee
         assert ("split by time" in result.stderr) == (guarantee == "approximate")
+
+
+def trend(days=1500):
+    rng, day = np.random.default_rng(0), np.arange(days)
+    table = pd.DataFrame({"date": pd.date_range("2018", periods=days), "h": rng.normal(size=days)})
+    return table.assign(y=table["h"] + day / 200 + rng.normal(size=days)).sample(frac=1)
+
+
+def visits(entities, each, name):
+    rng, codes = np.random.default_rng(0), np.repeat(np.arange(entities), each)
+    table = pd.DataFrame({name: codes, "h": rng.normal(size=len(codes))})
+    return table.assign(y=table["h"] + rng.normal(size=entities)[codes]).sample(frac=1)
+
+
+class TestWhatHidesDependence:
+    @pytest.mark.parametrize(
+        "spelt",
+        [
+            lambda dates: dates.mask(dates.index == 5),
+            lambda dates: dates.dt.strftime("%Y-%m"),
+            lambda dates: dates.dt.to_period("Q").astype(str),
+            lambda dates: dates.dt.to_period("M"),
+            lambda dates: (dates - dates.min()).dt.days // 7,
+        ],
+    )
+    def test_other_forms_of_time(self, spelt):
+        table = trend()
+        with pytest.warns(mc.PremiseWarning, match="In order of 'week'"):
+            standard(table[["h"]].assign(week=spelt(table["date"])), table["y"])
+
+    def test_an_index_is_time_and_a_birthday_is_not(self):
+        table = trend()
+        with pytest.warns(mc.PremiseWarning, match="In order of 'index'"):
+            standard(table.set_index("date")[["h"]], table["y"])
+        born = table[["h"]].assign(birth_date=table["date"])
+        assert standard(born, table["y"]).guarantee == "finite-sample"
+
+    def test_a_long_table_of_small_entities(self):
+        table = visits(150_000, 2, "patient")
+        with pytest.warns(mc.PremiseWarning, match="same 'patient'"):
+            standard(table[["patient", "h"]], table["y"])
+
+    def test_the_command_line_asks(self, cli):
+        table, few = trend(), visits(300, 1, "id").drop(columns="id")
+        labels = few.assign(y=few["y"] > 1)
+        oversampled = labels[labels["y"]].sample(250, replace=True)
+        for message, rows, *flags in [
+            ("'date' has gaps", table.assign(date=table["date"].mask(table.index == 5))),
+            ("too few values", table[["h", "y"]].assign(year=2020 + (table.index > 700))),
+            ("--entity 'hospital'", visits(30, 30, "hospital")),
+            ("--train to check", visits(200, 5, "patient"), "--model", "column:h"),
+            ("copies of only 300", pd.concat([few] * 3).assign(id=range(900))),
+            ("one class are copies", pd.concat([labels[~labels["y"]], oversampled])),
+        ]:
+            rows.to_csv("rows.csv", index=False)
+            assert message in cli("calibrate", "rows.csv", "--target", "y", *flags, status=2).stderr
+
+    def test_unseen_entities_are_assumed_without_train(self):
+        table = visits(400, 3, "patient")
+        train, rest = table[table["patient"] < 200], table[table["patient"] >= 200]
+        forest = RandomForestRegressor(20).fit(train[["h"]], train["y"])
+        for given, expected in ((None, "assumed"), ((train, "y"), "checked")):
+            predictor = mc.ConformalRegressor(forest).calibrate(rest, "y", given, entity="patient")
+            assert predictor.assumptions["status"][0] == expected
+
+    def test_training_rows_that_were_rounded_or_are_in_a_wrapper(self):
+        X, y = curved(600, 0)
+        forest = RandomForestRegressor(30).fit(X, y)
+        with pytest.raises(mc.ConformalError, match="was trained on"):
+            mc.ConformalRegressor(forest).calibrate(X.round(4), y.round(4))
+        labels = np.digitize(y, np.quantile(y, [0.3, 0.6]))
+        wrapped = OneVsRestClassifier(RandomForestClassifier(30)).fit(X, labels)
+        with pytest.raises(mc.ConformalError, match="was trained on"):
+            mc.ConformalClassifier(wrapped).calibrate(X, labels)
+
+
+def test_labels_that_contradict_the_declared_order_are_refused():
+    rng = np.random.default_rng(0)
+    p = rng.dirichlet([0.4] * 3, 500)
+    y = np.array(["high", "low", "mid"])[(p.cumsum(axis=1) < rng.random((500, 1))).sum(axis=1)]
+    with pytest.raises(mc.ConformalError, match="fit 'high', 'low', 'mid' far better"):
+        mc.ConformalClassifier(np.asarray, classes=["low", "mid", "high"]).calibrate(p, y)
+    assert mc.ConformalClassifier(np.asarray, classes=["high", "low", "mid"]).calibrate(p, y)
+
+
+def test_a_loaded_catboost_model_must_not_be_fitted_again(tmp_path):
+    catboost, (X, y) = pytest.importorskip("catboost"), curved(400, 0)
+    model = catboost.CatBoostRegressor(20, verbose=0, allow_writing_files=False).fit(
+        X[:200], y[:200]
+    )
+    mc.save_model(mc.ConformalRegressor(model).calibrate(X[200:], y[200:]), tmp_path / "model")
+    loaded = mc.load_model(tmp_path / "model")
+    assert loaded.predict_interval(X).shape == (400, 2)
+    loaded.model.fit(X[:200], -y[:200])
+    with pytest.raises(mc.ConformalError, match="fitted again"):
+        loaded.predict_interval(X)
 
 
 class TestSmallCategories:

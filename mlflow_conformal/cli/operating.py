@@ -65,7 +65,9 @@ def recalibrate(
         info = recalibration.recalibrate(uri, X, y, registered_model_name=name, **options)
     new = f"models:/{name}/{info.registered_model_version}" if name else info.model_uri
     text = f"Logged {new}, from {uri}. No alias moved: promote it on rows that it has not seen."
-    console.show(printable(text), model_uri=new, parent=uri, run_id=info.run_id)
+    guarantee = load(new).predictor.guarantee
+    lines = printable(text), f"Guarantee: {guarantee.statement}"
+    console.show(*lines, guarantee=guarantee.value, model_uri=new, parent=uri, run_id=info.run_id)
 
 
 def rollback(console: Console, name: str, alias: str, force: bool) -> None:

@@ -11,11 +11,17 @@ import pandas as pd
 from mlflow_conformal.cli.baseline import baseline, usable_columns
 from mlflow_conformal.core.checks import generator
 from mlflow_conformal.core.errors import ConformalError, as_conformal_error, listing
-from mlflow_conformal.core.types import Array, Codes, ColumnName, Estimator
+from mlflow_conformal.core.types import Array, Codes, Estimator
 from mlflow_conformal.inputs.fingerprints import fingerprints
 from mlflow_conformal.inputs.table import Schema
 from mlflow_conformal.models.base import Model
-from mlflow_conformal.premises.columns import entity_columns, is_sorted, time_columns
+from mlflow_conformal.premises.columns import (
+    FEWEST_ENTITIES,
+    entity_columns,
+    is_named_as_id,
+    is_sorted,
+    time_columns,
+)
 from mlflow_conformal.premises.dependence import Errors, copies, sorted_by_label, stretches
 from mlflow_conformal.tasks.inference import BuiltIn
 
@@ -23,10 +29,12 @@ from mlflow_conformal.tasks.inference import BuiltIn
 ROW_ORDER = "(row order)"
 _FEWEST_ROWS, _MOST_ROWS = 60, 6_000
 _PILOT_TREES = 20
-_BLOCKS = 40
+_BLOCKS, _FEWEST_TIMES = 40, 4
 # A weaker correlation of neighbours, as of houses listed by street, is no reason to split by time.
 _SERIAL = 0.25
 _MOST_ENTITY_COLUMNS = 3
+# Whole numbers with fewer values may be ages, percentages or the like.
+_MOST_AGES = 120
 _INDEPENDENT = "--independent if new rows will be a random draw from the same pool"
 
 
@@ -77,20 +85,21 @@ class Pilot:
         )
 
     def over_time(self, times: Array, without: list[str]) -> str | None:
-        ranks = np.searchsorted(np.sort(times), times)
-        strata = (
-            self.targets if self.targets.dtype.kind != "f" and sorted_by_label(self.targets) else 0
-        )
-        return self.errors(ranks * _BLOCKS // len(times), without, strata).in_sequence(
-            times, _SERIAL
-        )
+        blocks = np.searchsorted(np.sort(times), times) * _BLOCKS // len(times)
+        if np.ptp(blocks) == 0:
+            return None
+        by_class = self.targets.dtype.kind != "f" and sorted_by_label(self.targets)
+        units = np.unique(blocks, return_inverse=True)[1]
+        errors = self.errors(units, without, self.targets if by_class else 0)
+        return errors.in_sequence(times, _SERIAL)
 
     def within(self, name: str, codes: Array) -> str | None:
-        units = generator(0, "pilot").permutation(codes.max() + 1)[codes]
+        places = np.unique(codes, return_inverse=True)[1]
+        units = generator(0, "pilot").permutation(places.max() + 1)[places]
         return self.errors(units, [name]).within_entities(name, self.X[name], codes)
 
 
-def find_structure(whole: Pilot, recurring: set[str]) -> Structure:
+def find_structure(whole: Pilot, recurring: set[str], knows_training: bool) -> Structure:
     """What the table shows. If that could be several things, the user is asked.
 
     New rows share the values of the ``recurring`` columns, so those are no entities.
@@ -98,37 +107,62 @@ def find_structure(whole: Pilot, recurring: set[str]) -> Structure:
     X, targets = whole.X, whole.targets
     if len(X) < _FEWEST_ROWS:
         return Structure()
-    if reason := copies(fingerprints(Schema.of(X).read(X), targets), targets):
-        raise ConformalError(f"The table cannot be split: {reason}. Remove the copies.")
-    by_label, pilot = sorted_by_label(targets), whole.take(stretches(len(X), _MOST_ROWS))
+    features = X[usable_columns(X) or list(X)]
+    if reason := copies(fingerprints(Schema.of(features).read(features), targets), targets):
+        raise ConformalError(
+            f"The table cannot be split: {reason}. Remove the copies; or pass {_INDEPENDENT}."
+        )
+    pilot = whole.take(rows := stretches(len(X), _MOST_ROWS))
     times = time_columns(pilot.X)
-    entities = _find_entities(pilot, [name for name in X if name not in {*times, *recurring}])
+    columns = entity_columns(X.drop(columns=[*times, *recurring], errors="ignore"), rows)
+    pilots = {name: pilot if own is rows else whole.take(own) for name, (own, _) in columns.items()}
+    entities = _find_entities(pilots, {name: codes for name, (_, codes) in columns.items()})
     dates = _find_dates(pilot, times)
     found = {f"--entity {name!r}": Structure(None, name, why) for name, why in entities.items()}
     found |= {f"--time {name!r}": Structure(name, None, why) for name, why in dates.items()}
-    if len(found) > 1:
-        reasons = "; ".join(one.reason for one in found.values())
+    reasons = f"The rows are not independent: {'; '.join(one.reason for one in found.values())}."
+    if len(found) > 1 or any(_could_recur(name, X[name]) for name in entities):
         raise ConformalError(
-            f"The rows are not independent: {reasons}. Say what new rows will be: pass "
-            f"{' or '.join(found)}, for new entities or later times; or {_INDEPENDENT}."
+            f"{reasons} Say what new rows will be: pass {' or '.join(found)}, for new entities or "
+            f"later times; or {_INDEPENDENT}."
         )
-    if found or by_label:
+    if entities and not knows_training:
+        raise ConformalError(
+            f"{reasons} New ones are covered only if the model was trained on none of these. Pass "
+            f"--train to check that, {next(iter(found))} to declare it, or {_INDEPENDENT}."
+        )
+    for name in dates:
+        if X[name].hasnans or X[name].nunique() < _FEWEST_TIMES:
+            fault = "gaps" if X[name].hasnans else "too few values"
+            raise ConformalError(
+                f"{reasons} But {name!r} has {fault}, so it cannot split the table. Give each row "
+                f"its date, and pass that column as --time; or {_INDEPENDENT}."
+            )
+    if found or sorted_by_label(targets):
         return next(iter(found.values()), Structure())
     return _in_row_order(pilot, X)
 
 
-def _find_entities(pilot: Pilot, names: list[ColumnName]) -> dict[str, str]:
+def _could_recur(name: str, column: pd.Series) -> bool:
+    """Whether it may as well be a category or a measurement, whose values new rows will share."""
+    measured = column.dtype.kind in "fiu" and not is_named_as_id(name)
+    return column.nunique() < (_MOST_AGES if measured else FEWEST_ENTITIES)
+
+
+def _find_entities(pilots: dict[str, Pilot], codes: dict[str, Array]) -> dict[str, str]:
     """A pilot is dear, so only the columns whose rows have the most alike targets get one."""
-    columns = entity_columns(pilot.X[names])
-    targets = Errors(pilot.given or [pilot.targets])
     alike = {
-        name: np.divide(*targets.likeness(name, pilot.X[name], c)) for name, c in columns.items()
+        name: np.divide(
+            *Errors(one.given or [one.targets]).likeness(name, one.X[name], codes[name])
+        )
+        for name, one in pilots.items()
     }
     found: dict[str, str] = {}
     for name in sorted(alike, key=lambda name: -alike[name])[:_MOST_ENTITY_COLUMNS]:
+        pilot = pilots[name]
         # A patient's number and name are one entity.
-        same = any(pilot.X.groupby(other)[name].nunique().max() <= 1 for other in found)
-        if alike[name] > 2 and not same and (reason := pilot.within(name, columns[name])):
+        same = any(pilots[other].X.groupby(other)[name].nunique().max() <= 1 for other in found)
+        if alike[name] > 2 and not same and (reason := pilot.within(name, codes[name])):
             found[name] = reason
     return found
 

@@ -84,7 +84,8 @@ def read_labelled(
     extra |= sample_types(named)
     reader = reader_for([*others, predictor], extra, **pop_file_options(options))
     table = replace(reader, infer_dates="time" in named).read(data)
-    options |= {role: table[name] for role, name in named.items()}
+    by_name = predictor.schema.columns is not None  # Otherwise these columns are dropped.
+    options |= {role: name if by_name else table[name] for role, name in named.items()}
     if "groups" in options:
         options["groups"] = {name: table[name] for name in groups}
     return features(

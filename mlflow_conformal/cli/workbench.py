@@ -139,7 +139,9 @@ class Workbench:
         given = None if self.refits else self.given
         X = X if given is None else self._model_input(self.table)
         pilot = Pilot(X, y, self._targets(self.table), self._task, errors, given)
-        self.time, self.entity, reason = find_structure(pilot, {*self.groups, *self.named})
+        self.time, self.entity, reason = find_structure(
+            pilot, {*self.groups, *self.named}, given is None or self.train is not None
+        )
         if reason:
             self.console.note(
                 f"The rows are not independent: {reason}. Pass --independent to split at random."

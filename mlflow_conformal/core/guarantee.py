@@ -18,8 +18,8 @@ class Guarantee(StrEnum):
 
 
 _STATEMENTS = {
-    Guarantee.FINITE_SAMPLE: "finite-sample: coverage is at least 1 − ε on exchangeable rows",
-    Guarantee.CROSS: "1 − 2ε: proven on exchangeable rows; coverage is usually near 1 − ε",
-    Guarantee.LONG_RUN: "long-run: the stream's coverage tends to 1 − ε while it keeps adapting",
-    Guarantee.APPROXIMATE: "approximate: coverage is usually near 1 − ε, without a proof",
+    Guarantee.FINITE_SAMPLE: "finite-sample: on exchangeable rows, the confidence level holds",
+    Guarantee.CROSS: "1 − 2ε: on exchangeable rows, misses are at most twice those asked for",
+    Guarantee.LONG_RUN: "long-run: coverage tends to its level while the stream keeps adapting",
+    Guarantee.APPROXIMATE: "approximate: nothing is proven about coverage, so measure it",
 }

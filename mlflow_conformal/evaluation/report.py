@@ -18,6 +18,7 @@ from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.grouping import GroupsLike
 from mlflow_conformal.evaluation.observation import Evaluation, as_levels, observe
 from mlflow_conformal.evaluation.premises import independence_of, warn_of_seen_rows
+from mlflow_conformal.evaluation.validity import ClaimTest
 from mlflow_conformal.inputs.table import take
 from mlflow_conformal.predictors.base import Predictor
 from mlflow_conformal.premises.sample import Sample
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _EXAMPLES = 200
+_CLEARLY = 0.001
 
 
 def digest(fingerprints: Array) -> str:
@@ -152,6 +154,12 @@ class Report(Displayed):
         return [
             f"{type(self.predictor).__name__} on {count(len(self))}",
             f"Guarantee: {self.predictor.guarantee.statement}",
+            *(
+                f"{claim.name.capitalize()} is only {claim.rate:.1%} on these rows, clearly below "
+                f"the {100 * float(1 - claim.bound):.10g}% asked for."
+                for claim in self.evaluation.outcomes.claims
+                if ClaimTest(claim).p_values()[0] < _CLEARLY
+            ),
             *as_lines(self.assumptions),
             by_level,
             *([pd.DataFrame([rest])] if rest else []),

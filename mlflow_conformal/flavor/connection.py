@@ -1,6 +1,8 @@
 """A quick answer when the tracking server is down. MLflow itself retries for minutes."""
 
 from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
 import mlflow
@@ -10,12 +12,24 @@ from mlflow_conformal.core.errors import ConformalError
 
 # Only connecting counts. A server that accepts is up, however long it then takes to answer.
 _SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER = 5, 1
+_SQLITE = "sqlite:///"
+
+
+def _create_database(file: Path) -> None:
+    """Give a new store its tables before it gets its name: MLflow's own first runs would race."""
+    if not file.exists():
+        with suppress(OSError), TemporaryDirectory(dir=file.parent, prefix=".") as folder:
+            draft = Path(folder, file.name).absolute()
+            mlflow.MlflowClient(f"{_SQLITE}{draft}")
+            file.hardlink_to(draft)
 
 
 def require_server() -> None:
     """Raise if the tracking or registry URI is an HTTP server that accepts no connection."""
     for uri in dict.fromkeys([mlflow.get_tracking_uri(), mlflow.get_registry_uri()]):
         address = urlsplit(uri)
+        if uri.startswith(_SQLITE) and not address.query and ":memory:" not in uri:
+            _create_database(Path(uri.removeprefix(_SQLITE)))
         if address.scheme not in ("http", "https"):
             continue
         try:

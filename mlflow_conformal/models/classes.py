@@ -186,3 +186,19 @@ def backwards_class(probabilities: Array, codes: Array) -> int | None:
     error = np.sqrt((centered**2).mean(axis=0) * sizes * (rows - sizes) / rows)
     backwards = np.flatnonzero(excess < -_BACKWARDS_Z * np.maximum(error, 1e-9))
     return int(backwards[0]) if len(backwards) else None
+
+
+def better_order(probabilities: Array, codes: Array) -> Array | None:
+    """The class of each column under which the model is right clearly more often, if any."""
+    from scipy.optimize import linear_sum_assignment
+
+    width, chosen = probabilities.shape[1], probabilities.argmax(axis=1)
+    if width**2 > len(codes):  # Some order would fit by chance.
+        return None
+    counts = np.bincount(chosen * width + codes, minlength=width**2).reshape(width, width)
+    # By the share of each class's rows, so that no order wins by naming the commonest.
+    shares = counts / np.maximum(counts.sum(axis=0), 30)
+    order: Array = linear_sum_assignment(shares, maximize=True)[1]
+    gains = (order[chosen] == codes).astype(int) - (chosen == codes)
+    clear = gains.sum() > _BACKWARDS_Z * np.linalg.norm(gains)
+    return order if clear and shares[np.arange(width), order].sum() > shares.trace() + 0.3 else None

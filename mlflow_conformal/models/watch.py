@@ -19,7 +19,7 @@ from mlflow_conformal.models.libraries import LIBRARIES
 from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 
 # Attributes without a trailing underscore that hold fitted state.
-_ALSO_FITTED = ("_Booster", "_predictors", "steps", "estimator")
+_ALSO_FITTED = ("_Booster", "_predictors", "steps", "estimator", "n_neighbors", "weights")
 _CONSTANTS = (type(None), bool, int, float, str, np.generic, type, ModuleType)
 _MOST_ITEMS, _MOST_BYTES, _MOST_OBJECTS = 50, 10_000, 1_000
 # A model that hides its state is asked about these in every call.
@@ -39,7 +39,7 @@ class Snapshot:
         self.complete = True
         self._libraries_only = libraries_only
         self._views: list[tuple[Callable[[], Collection[Any]], list[Any]]] = []
-        self._arrays: list[tuple[Array, bytes]] = []
+        self._values: list[tuple[Callable[[], object], object]] = []
         self._visited: set[int] = set()
         self._visit(model)
 
@@ -49,7 +49,7 @@ class Snapshot:
             now = view()
             if len(now) != len(then) or not all(map(is_, now, then)):
                 return False
-        return all(array.tobytes() == then for array, then in self._arrays)
+        return all(read() == then for read, then in self._values)
 
     @property
     def stateless(self) -> bool:
@@ -65,6 +65,9 @@ class Snapshot:
         if isinstance(value, _CONSTANTS) or id(value) in self._visited:
             return
         self._visited.add(id(value))
+        if type(value).__module__.startswith("catboost") and hasattr(value, "get_metadata"):
+            guid = partial(value.get_metadata().get, "model_guid")  # Its fit replaces no object.
+            self._values.append((guid, guid()))
         if type(value).__module__.startswith(LIBRARIES) and hasattr(value, "fit"):
             state = vars(value)
             names = [name for name in state if name.endswith("_") or name in _ALSO_FITTED]
@@ -91,7 +94,7 @@ class Snapshot:
         if isinstance(value, partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, np.ndarray) and value.nbytes <= _MOST_BYTES:
-            self._arrays.append((value, value.tobytes()))
+            self._values.append((value.tobytes, value.tobytes()))
             return []
         state = (
             value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", None)

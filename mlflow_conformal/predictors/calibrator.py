@@ -70,6 +70,7 @@ class Calibrator:
 
     def __init__(self, calibration: ConformalCalibration) -> None:
         self.draft = replace(calibration, id=None)
+        self._entities_checked = False
 
     @classmethod
     def start(cls, recipe: Recipe, sample: Sample) -> Self:
@@ -100,7 +101,7 @@ class Calibrator:
             if not isinstance(train, tuple | list) or len(train) != 2:
                 raise ConformalError("train must be a pair (X_train, y_train).")
             rows = labelled(*train).local(draft.seed)
-            refuse_shared_entities(sample, rows.data)
+            self._entities_checked = refuse_shared_entities(sample, rows.data)
             training = Training.seen_by(member.model, *draft.read(rows), draft.seed)
         elif share:
             rows, sample = sample.split(min(int(len(sample) * share), _LEARNING_ROWS), draft.seed)
@@ -134,7 +135,9 @@ class Calibrator:
         draft.schema = schema_to_keep(draft.schema, draft.members, data)
         for model in member.models():
             model.watch(draft.schema.read(data))
-        unseen = unseen_assumption(sample, by_model, training is not None and training.of_model)
+        unseen = unseen_assumption(
+            sample, by_model, training is not None and training.of_model, self._entities_checked
+        )
         self._conclude(sample, self._transformed(measured), origins, unseen)
         return self._finished()
 

@@ -33,10 +33,18 @@ def refuse_trained_rows(model: Model, table: Table, y: Array, rows: str, remedy:
     return evidence.checked
 
 
-def unseen_assumption(sample: Sample, by_model: bool, by_train: bool) -> Assumption:
+def unseen_assumption(
+    sample: Sample, by_model: bool, by_train: bool, by_entities: bool = False
+) -> Assumption:
     """The state of the premise, after no check has found seen rows."""
     if sample.unseen:
         return Assumption(UNSEEN, "declared", "The rows were declared new to the model.")
+    if sample.entity is not None and not by_entities:
+        detail = (
+            "The model must have been trained on other entities than these, and cannot show that. "
+            "Pass train (--train) with their column to check."
+        )
+        return Assumption(UNSEEN, "assumed", detail)
     if by_model:
         return Assumption(UNSEEN, "checked", "The model shows no sign of training on these rows.")
     if by_train:

@@ -102,7 +102,13 @@ class Errors:
 
 def copies(prints: Array, y: Array) -> str | None:
     """What shows that rows were copied, rather than equal by chance; if anything."""
-    counts = np.unique(prints, return_counts=True)[1]
+    _, firsts, counts = np.unique(prints, return_index=True, return_counts=True)
+    if y.dtype.kind in "iu" and len(counts) < len(prints):
+        rows, distinct = np.bincount(y), np.bincount(y[firsts], minlength=y.max() + 1)
+        copied = (distinct < 0.6 * rows) & (distinct >= 10)
+        if copied.any() and ((distinct >= 0.97 * rows) & (rows >= 100)).any():
+            many, few = rows[copied][0], distinct[copied][0]
+            return f"the {many:,} rows of one class are copies of only {few:,}"
     if len(counts) > 0.6 * len(prints) or len(counts) < 2:
         return None
     # Chance gives uneven counts, and never the same measurement to many digits.

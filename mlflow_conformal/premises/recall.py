@@ -57,7 +57,10 @@ def recalled_rows(model: Estimator, X: TableLike, y: Array) -> Iterator[Evidence
     reached = leaves.reached
     classifies = hasattr(model, "classes_")
     sizes = np.array([own[at] for own, at in zip(leaves.sizes, reached, strict=True)])
-    barred = np.array([_barred(t, at, y, classifies) for t, at in zip(trees, reached, strict=True)])
+    rounding = _rounding(y)
+    barred = np.array(
+        [_barred(t, at, y, classifies, rounding) for t, at in zip(trees, reached, strict=True)]
+    )
     alone = (sizes == 1) & ~barred
     chance = _by_chance(leaves.sizes[0])
     reason = "its trees return their exact labels more often than duplicates would explain"
@@ -81,14 +84,22 @@ def recalled_rows(model: Estimator, X: TableLike, y: Array) -> Iterator[Evidence
     yield UNCHECKED if twins else found
 
 
-def _barred(tree: Estimator, leaves: Array, y: Array, classifies: bool) -> Array:
+def _rounding(y: Array) -> float:
+    """How far a file may have rounded these targets, if that is little beside their spread."""
+    unit = next((10.0**-digits for digits in range(12) if (y.round(digits) == y).all()), 0.0)
+    return unit / 2 if unit < 2e-3 * y.std() else 0.0
+
+
+def _barred(tree: Estimator, leaves: Array, y: Array, classifies: bool, rounding: float) -> Array:
     """The rows whose label cannot be among those of their leaf."""
     if classifies:
         return np.asarray((tree.value[leaves, 0, y] == 0) | (y < 0))
     # No value is further from the mean than this (Samuelson's inequality).
-    reach = np.sqrt(np.abs(tree.impurity[leaves]) * (tree.weighted_n_node_samples[leaves] - 1))
-    reach[tree.n_node_samples[leaves] == 1] = 0
-    return np.asarray(np.abs(y - tree.value[leaves, 0, 0]) > reach * (1 + 1e-6) + 1e-12 * np.abs(y))
+    radius = np.sqrt(np.abs(tree.impurity[leaves]) * (tree.weighted_n_node_samples[leaves] - 1))
+    radius[tree.n_node_samples[leaves] == 1] = 0
+    return np.asarray(
+        np.abs(y - tree.value[leaves, 0, 0]) > (radius + rounding) * (1 + 1e-6) + 1e-12 * np.abs(y)
+    )
 
 
 def _in_bags(model: Estimator, barred: Array) -> tuple[Array, Array]:

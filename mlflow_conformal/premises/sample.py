@@ -1,5 +1,6 @@
 """Labelled rows, with what the user says about how they were drawn."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -14,6 +15,9 @@ from mlflow_conformal.core.parts import State
 from mlflow_conformal.core.types import Array, ColumnName, PerRow, TableLike
 from mlflow_conformal.inputs.sources import LocalRows, R, SparkRows, labelled
 from mlflow_conformal.inputs.table import column_of
+
+# A month, quarter or week, such as 2018-01, 2018Q1 or 2018-W05.
+PERIOD = r"((?:19|20)\d\d)(?:[-/]|[- ]?[MQW])(\d\d?)"
 
 
 @dataclass(frozen=True)
@@ -128,11 +132,11 @@ class Sample:
         return self.rows.take(np.flatnonzero(first)), self.take(np.flatnonzero(~first))
 
 
-def refuse_shared_entities(sample: Sample, train: TableLike) -> None:
-    """Raise if the model was trained on the sample's entities, whose rows it predicts too well."""
+def refuse_shared_entities(sample: Sample, train: TableLike) -> bool:
+    """Raise if the model was trained on the sample's entities. Tells whether that could show."""
     name = sample.named.get("entity")
     if name is None or name not in getattr(train, "columns", ()):
-        return
+        return False
     known, new = (
         Categories.of(column_of(d, name)).names for d in (train, sample.rows.preview().data)
     )
@@ -141,11 +145,17 @@ def refuse_shared_entities(sample: Sample, train: TableLike) -> None:
             f"{len(shared):,} of the {len(new):,} values of {name!r} are in the training rows too "
             f"({listing(shared, 3)}), so new ones would not be covered. Split the table by it."
         )
+    return True
 
 
 def as_instants(values: Array) -> Array:
-    """Numbers that ascend with time, from numbers, dates or ISO 8601 text."""
+    """Numbers that ascend with time, from numbers, dates, periods or ISO 8601 text."""
     column = pd.Series(values).infer_objects()
+    if isinstance(column.dtype, pd.PeriodDtype):
+        column = column.dt.to_timestamp()
+    elif len(column) and isinstance(values[0], str) and re.fullmatch(PERIOD, values[0]):
+        parts = column.str.extract(f"^{PERIOD}$").astype(float)
+        column = column if parts[0].hasnans else 100 * parts[0] + parts[1]
     if column.dtype.kind in "fiu":
         return np.asarray(column)
     if column.dtype.kind != "m":

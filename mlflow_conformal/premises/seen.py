@@ -125,6 +125,9 @@ def _inside(model: Estimator, X: TableLike, y: Array) -> list[tuple[Any, Any, Ar
         return [(model.regressor_, X, np.ravel(model.transformer_.transform(y[:, None])))]
     if "calibrated_classifiers_" in state:
         return [(fold.estimator, X, y) for fold in model.calibrated_classifiers_]
+    if "label_binarizer_" in state and "estimators_" in state:  # One against the rest.
+        first = len(model.classes_) - len(model.estimators_)
+        return [(one, X, (y == k).astype(int)) for k, one in enumerate(model.estimators_, first)]
     if "named_estimators_" in state:
         return [(member, X, y) for member in model.estimators_]
     if isinstance(model, FrozenEstimator | FixedThresholdClassifier | TunedThresholdClassifierCV):

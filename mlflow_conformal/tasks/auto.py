@@ -1,5 +1,6 @@
 """Choose the tightest method, with labels that never calibrate it."""
 
+from copy import copy
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -109,7 +110,9 @@ def auto_calibrate(
         recipe, bound = recipe_of(candidate), scout.draft.members.first.model
         recipe.scorer.adopt(scout.draft.scorer)
         members = Members([recipe.member(bound, rows, shown.data)])
-        return Calibrator(replace(scout.draft, scorer=recipe.scorer, members=members))
+        other = copy(scout)
+        other.draft = replace(scout.draft, scorer=recipe.scorer, members=members)
+        return other
 
     methods = chosen.candidates(
         scout.draft.members.first.model.has_votes, level, len(rest)

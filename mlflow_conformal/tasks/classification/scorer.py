@@ -14,7 +14,7 @@ from mlflow_conformal.core.types import Array, Numbers
 from mlflow_conformal.inputs.sources import LocalRows, SparkRows
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.models.base import Batch, Model
-from mlflow_conformal.models.classes import backwards_class
+from mlflow_conformal.models.classes import backwards_class, better_order
 from mlflow_conformal.predictors.members import Readings
 from mlflow_conformal.predictors.scorer import Scorer
 from mlflow_conformal.tasks.classification.partitions import ByRow
@@ -62,7 +62,7 @@ class ClassScorer(Scorer, kind="class_scorer"):
                 f"{listing(classes.tolist())}."
             )
         limits.refuse_above(len(classes), limits.CATEGORIES, "classes", "Is this a regression?")
-        if table is not None and model.output_.source in ("names", "assumed"):
+        if table is not None and model.output_.source != "model":
             self._refuse_backwards(model, table, self.targets(rows.preview().y))
 
     def adopt(self, bound: Scorer) -> None:
@@ -71,8 +71,14 @@ class ClassScorer(Scorer, kind="class_scorer"):
 
     def _refuse_backwards(self, model: Model, table: Table, y: Array) -> None:
         some = np.arange(0, len(y), -(-len(y) // _CHECKED_ROWS))
-        code = backwards_class(Batch(table.take(some), model).output, y[some])
-        if code is not None:
+        output = Batch(table.take(some), model).output
+        if model.output_.source == "classes":
+            if (order := better_order(output, y[some])) is not None:
+                raise ConformalError(
+                    "The labels contradict the order of classes. The model's columns fit "
+                    f"{listing(self.classes[order].tolist(), 10)} far better. Correct classes."
+                )
+        elif (code := backwards_class(output, y[some])) is not None:
             raise ConformalError(
                 f"What was taken for the probability of {self.classes.tolist()[code]!r} is lowest "
                 "in that class's own rows. Pass classes=[…] (--classes) in the order of the "
