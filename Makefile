@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONDA ?= micromamba
 BIN := $(VENV)/bin
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-install lint bench
+.PHONY: demo test test-install test-stores lint bench
 
 demo: $(VENV)/.package
 	$(BIN)/mlflow-conformal demo
@@ -15,6 +16,12 @@ test: $(VENV)/.tools
 # Builds many fresh environments from the package index, which takes some minutes.
 test-install: $(VENV)/.tools
 	$(BIN)/python -m pytest -v -m install tests/test_installation.py
+
+# Installs PostgreSQL and MySQL from conda-forge, and runs the lifecycle tests on each.
+test-stores: $(VENV)/.tools
+	test -d $(VENV)/stores || $(CONDA) create -q -y -p $(abspath $(VENV))/stores -c conda-forge postgresql mysql-server
+	$(BIN)/python -m pip install -q psycopg2-binary pymysql
+	$(BIN)/python tests/on_stores.py $(VENV)/stores/bin
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -64,11 +64,24 @@ def empty_database(tmp_path_factory):
 
 
 @pytest.fixture
-def store(tmp_path, monkeypatch, empty_database):
-    """A client of a new SQLite store, in a new working directory."""
-    shutil.copy(empty_database, tmp_path)
+def store_uri(tmp_path, empty_database):
+    """A new SQLite store; or the emptied database that ``CONFORMAL_STORE`` names."""
+    uri = os.environ.get("CONFORMAL_STORE")
+    if uri is None:
+        return f"sqlite:///{shutil.copy(empty_database, tmp_path)}"
+    client = mlflow.MlflowClient(uri)
+    for model in client.search_registered_models():
+        client.delete_registered_model(model.name)
+    if experiment := client.get_experiment_by_name("test"):
+        client.rename_experiment(experiment.experiment_id, f"test {experiment.experiment_id}")
+    return uri
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch, store_uri):
+    """A client of that store, in a new working directory."""
     monkeypatch.chdir(tmp_path)
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    uri = store_uri
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "")
     mlflow.set_tracking_uri(uri)

@@ -8,7 +8,8 @@ from scipy import stats
 from synthetic import forecasts, gaussian, identity, plain, probabilities
 
 import mlflow_conformal as mc
-from mlflow_conformal.evaluation import drift
+from mlflow_conformal.evaluation.drift import Monitor
+from mlflow_conformal.evaluation.evidence import Evidence
 
 
 def noise_for(coverage):
@@ -154,17 +155,15 @@ class TestGate:
         assert np.mean([outcome(seed) == "pass" for seed in range(60)]) >= 0.9
 
     def test_the_rows_that_it_asks_for_settle_it(self):
-        h = np.arange(40)
-        decision = mc.gate(plain(), {"h": h}, h + 9 * (h < 4))
-        assert decision.outcome == "inconclusive"
-        assert not decision
+        def gate(rows, earlier=()):
+            h, rng = np.arange(rows) + 1000.0 * len(earlier), np.random.default_rng(0)
+            missed = rng.permutation(rows) < rows // 10
+            return mc.gate(plain(), {"h": h}, h + 9 * missed + rng.random(rows), earlier=earlier)
+
+        decision = gate(40)
+        assert (decision.outcome, bool(decision)) == ("inconclusive", False)
         assert f"{decision.rows_needed} more labelled rows" in decision.reasons[-1]
-        total = 40 + decision.rows_needed
-        hits = np.arange(total) < np.ceil(0.9 * total)
-        assert (
-            mc.gate(plain(), {"h": np.arange(total)}, np.arange(total) + 9 * ~hits).outcome
-            == "pass"
-        )
+        assert gate(decision.rows_needed, [decision]).outcome == "pass"
 
     def test_a_neglected_group_fails_only_if_it_is_named(self):
         X, y = forecasts(3000, 1)
@@ -220,13 +219,11 @@ class TestGate:
 class TestMonitorStatistics:
     def alarms(self, seed, plan, calibration=1000):
         """The alarm after each batch of a plan of (rows, true coverage)."""
-        predictor, batches = plain(calibration, seed), []
+        predictor, monitor = plain(calibration, seed), Monitor()
         for number, (rows, coverage) in enumerate(plan, 1):
-            evaluation = mc.evaluate(
-                predictor, *gaussian(rows, seed + 1000 * number, noise_for(coverage))
-            ).evaluation
-            batches.append(drift.advance(evaluation, batches))
-        return drift.timeline(batches, 0.1)["alarm"].tolist()
+            batch = gaussian(rows, seed + 1000 * number, noise_for(coverage))
+            monitor.add(str(number), Evidence.of(mc.evaluate(predictor, *batch).evaluation))
+        return [line.alarm for line in monitor.history.values()]
 
     def test_false_alarms_are_rare_even_with_a_small_calibration_set(self):
         assert (

@@ -111,6 +111,58 @@ def test_a_class_of_a_script_travels_with_the_model(tmp_path):
     assert reply == {"stock": expected, "busy": True, "padded": [expected + 1]}
 
 
+class Abstaining(mc.Predictor):
+    task = "abstention"
+
+    def __init__(self, least=1.0):
+        self.least = least
+
+    def params(self):
+        return [*super().params(), mc.Param("shout", bool, False)]
+
+    def fields(self):
+        return [mc.Field("label", str, nullable=True)]
+
+    def answer(self, inputs, request):
+        forecast = inputs.column("forecast")
+        labels = np.where(forecast > 0, "UP" if request.params["shout"] else "up", "down")
+        return mc.Answers(request, label=np.where(abs(forecast) > self.least, labels, None))
+
+    def judge(self, answers, y):
+        answered = pd.notna(answers.label)
+        claim = mc.Claim("accuracy", answers.label != y, 0.1, answered)
+        return mc.Outcomes((claim,), mc.Metric("abstentions", ~answered))
+
+
+def test_a_task_with_text_labels(cli):
+    def labelled(seed):
+        X, y = demand(500, seed)
+        return X.assign(y=np.where(y > 0, "up", "down"))
+
+    predictor = Abstaining().calibrate(labelled(0), "y")
+    assert predictor.calibration_id != Abstaining(2).calibrate(labelled(0), "y").calibration_id
+    report = mc.evaluate(predictor, labelled(1), "y")
+    info = mc.log_model(predictor, report=report, registered_model_name="m")
+    request = pd.DataFrame({"forecast": [0.0, 5.0], "shop": "a"})
+    assert mlflow.pyfunc.load_model(info.model_uri).predict(request)["label"].tolist() == [
+        None,
+        "up",
+    ]
+    labelled(2).to_csv("rows.csv", index=False)
+    assert "no alarm" in cli("check", "models:/m/1", "rows.csv", "--target", "y").stdout
+    assert '"UP"' in cli("predict", "models:/m/1", "rows.csv", "--param", "shout=true").stdout
+
+
+def test_slips_do_not_pass_the_gate(stock):
+    X, y = demand(1000, 1)
+    with pytest.raises(mc.ConformalError, match="y is missing"):
+        mc.gate(stock, X, np.where(y > 0, np.nan, y))
+    with pytest.raises(mc.ConformalError, match="where of 'service' must be booleans"):
+        mc.Claim("service", y > 0, 0.1, where=(y > 0).astype(int))
+    stock.errors_[-500:] = np.inf
+    assert "only by being unbounded" in mc.gate(stock, X, y).reasons[0]
+
+
 def test_judging_does_not_call_the_model():
     calls = []
 

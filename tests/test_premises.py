@@ -244,7 +244,7 @@ class TestTheCommandLineSplits:
         if form != "numbered":
             X.assign(y=y).to_csv("new.csv", index=False)
             decided = cli("promote", "models:/m/1", "new.csv", "--tolerance", 0.15).stdout
-            assert "1,000 count as independent" in decided
+            assert "on 10,000 rows (worth 1," in decided
 
     @pytest.mark.parametrize("column", ["date", "shuffled date", None])
     def test_by_time(self, cli, column):

@@ -27,8 +27,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-from mlflow_conformal.premises.evidence import Evidence
 from mlflow_conformal.premises.seen import training_evidence
+from mlflow_conformal.premises.sign import Sign
 
 N = 1200
 LIGHTGBM = {"verbose": -1, "n_jobs": 1}
@@ -54,7 +54,7 @@ def assert_tells(model, X, y, size=600):
     found = ask(model, X, y, seen)
     assert found.checked and found.seen and found.reason
     assert ask(model, X, y, np.r_[fresh[: size // 5], seen[size // 5 :]]).seen
-    assert ask(model, X, y, fresh) == Evidence(True, False, "")
+    assert ask(model, X, y, fresh) == Sign(True, False, "")
 
 
 def build(name, classifies, **options):
@@ -125,7 +125,7 @@ def test_a_large_training_set_is_met_with_more_rows():
     y = X[:, 0] + 10 * rng.normal(size=len(X))
     model = build("LGBM", False).fit(X[:40_000], y[:40_000])
     assert ask(model, X, y, slice(40_000)).seen
-    assert ask(model, X, y, slice(40_000, None)) == Evidence(True, False, "")
+    assert ask(model, X, y, slice(40_000, None)) == Sign(True, False, "")
 
 
 def test_one_tree_of_classes():
@@ -283,7 +283,7 @@ def test_what_cannot_be_read_is_unchecked():
         (tree, X[:3], y[:3]),
         (tree, X, np.c_[y, y]),
     ]:
-        assert training_evidence(model, given, targets) == Evidence(False, False, "")
+        assert training_evidence(model, given, targets) == Sign(False, False, "")
 
 
 @pytest.mark.parametrize("name", ["RandomForest", "HistGradientBoosting", "LGBM", "XGB"])

@@ -16,7 +16,8 @@ from mlflow_conformal.cli.tables import Flags, pop_file_options, read_labelled
 from mlflow_conformal.cli.workbench import Workbench
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.contracts import Request
-from mlflow_conformal.core.errors import ConformalError, UnboundedWarning
+from mlflow_conformal.core.errors import UnboundedWarning
+from mlflow_conformal.core.parts import changed
 from mlflow_conformal.evaluation.description import describe
 from mlflow_conformal.evaluation.display import as_text
 from mlflow_conformal.evaluation.observation import as_levels, observe
@@ -24,9 +25,11 @@ from mlflow_conformal.evaluation.premises import refuse_seen_rows
 from mlflow_conformal.evaluation.report import Report, evaluate
 from mlflow_conformal.flavor.connection import require_server
 from mlflow_conformal.flavor.loading import load
+from mlflow_conformal.inputs.used_rows import UsedRows
 from mlflow_conformal.lifecycle import comparison
 from mlflow_conformal.lifecycle.runs import RunLog, in_run
 from mlflow_conformal.lifecycle.tracking import log_model
+from mlflow_conformal.lifecycle.versions import require_usable_name
 from mlflow_conformal.premises.sample import Sample
 
 _DEPENDENCE = ("time", "entity", "independent", "unseen")
@@ -35,8 +38,7 @@ _DEPENDENCE = ("time", "entity", "independent", "unseen")
 def _connect(experiment: str | None, register: str | None) -> None:
     """Fail now, rather than after the work, if the results cannot be stored."""
     require_server()
-    if register is not None and (not register.strip() or {"/", ":", "@"} & set(register)):
-        raise ConformalError(f"--register needs a name without '/', ':' or '@', not {register!r}.")
+    require_usable_name(register)
     if experiment is not None and "MLFLOW_RUN_ID" not in os.environ:
         mlflow.set_experiment(experiment)
 
@@ -160,7 +162,13 @@ def compare(
         result = comparison.compare(predictors, X, y, confidence, groups, **declared)
     facts, steps = {}, []
     if register and result.best:
-        facts = _log(result.reports[result.best], register, target, {"variant": result.best})
+        best = result.reports[result.best]
+        if len(predictors) > 1:  # The winner did well on these rows partly by luck.
+            chosen_on = UsedRows(best.evaluation.fingerprints)
+            best.predictor.calibration_ = changed(
+                best.predictor.calibration_, selection_rows=chosen_on
+            )
+        facts = _log(best, register, target, {"variant": result.best})
         steps = [_next_steps(facts["model_uri"])]
     console.show(
         result, *steps, **facts | {"run_id": result.run_id}, best=result.best, table=result.table

@@ -214,6 +214,7 @@ def compare(**options: object) -> None:
     help="Add p-values for this target value.",
 )
 @click.option("--smoothing", is_flag=True, help="Break ties at random.")
+@click.option("--param", multiple=True, metavar="NAME=VALUE", help="For a task of your own.")
 @click.option("--keep", multiple=True, metavar="COL", help="Carry this column into the output.")
 @click.option(
     "--output",

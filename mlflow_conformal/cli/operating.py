@@ -16,7 +16,7 @@ from mlflow_conformal.evaluation.display import as_text
 from mlflow_conformal.flavor.loading import NotConformalError, load
 from mlflow_conformal.lifecycle import monitor, recalibration, registry
 from mlflow_conformal.lifecycle.moves import moves_of
-from mlflow_conformal.lifecycle.runs import PREFIX
+from mlflow_conformal.lifecycle.tags import tag
 from mlflow_conformal.lifecycle.versions import (
     find_version,
     holder,
@@ -36,21 +36,22 @@ def promote(console: Console, uri: str, data: Path, **options: Any) -> int:
             rivals.append(load(f"models:/{version.name}/{number}").predictor)
     X, y = read_labelled(load(uri_of(version)), rivals, data, options)
     result = registry.promote(uri_of(version), X, y, **options)
-    facts = {name: value for name, value in vars(result).items() if name != "report"}
+    facts = {
+        name: value for name, value in vars(result).items() if name not in ("report", "evidence")
+    }
     console.show(result, model_uri=uri_of(version), **facts, metrics=result.report.finite_metrics)
     return {"pass": 0, "fail": FAILED, "inconclusive": INCONCLUSIVE}[result.outcome]
 
 
 def check(console: Console, uri: str, data: Path, **options: Any) -> int:
     """Add a batch to the monitor."""
-    uri = uri_of(require_version(uri))
-    X, y = read_labelled(load(uri), [], data, options)
+    X, y = read_labelled(load(uri_of(require_version(uri))), [], data, options)
     result = monitor.check(uri, X, y, **options)
     facts = {
         name: getattr(result, name)
-        for name in ("alarm", "over_covers", "reasons", "counted", "run_id")
+        for name in ("alarm", "alarms", "over_covers", "reasons", "counted", "run_id")
     }
-    console.show(result, model_uri=uri, **facts, metrics=result.report.finite_metrics)
+    console.show(result, model_uri=result.uri, **facts, metrics=result.report.finite_metrics)
     return FAILED if result.alarm else 0
 
 
@@ -87,11 +88,8 @@ def inspect(console: Console, uri: str, confidence: float | None) -> None:
     if version is not None:
         model = registered_model(version.name)
         standing |= {"aliases": ", ".join(version.aliases) or "none"}
-        standing |= {
-            k: version.tags[f"{PREFIX}.{k}"]
-            for k in ("parent", "gate", "last_check")
-            if f"{PREFIX}.{k}" in version.tags
-        }
+        tagged = {name: tag(version, name) for name in ("parent", "gate", "last_check")}
+        standing |= {name: value for name, value in tagged.items() if value is not None}
         moves = [
             {"alias": alias} | asdict(move)
             for alias in model.aliases

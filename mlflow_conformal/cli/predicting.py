@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import yaml
 
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.tables import as_spelt, features, kinds, pop_file_options, reader_for
-from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error, count
 from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.files import writing
@@ -28,6 +29,7 @@ def predict(
     data: Path,
     quantile: tuple[float, ...],
     threshold: tuple[float, ...],
+    param: tuple[str, ...],
     keep: Sequence[str],
     output: Path | None,
     **options: Any,
@@ -36,7 +38,9 @@ def predict(
     if output is not None and output.exists() and output.samefile(data):
         raise ConformalError("--output would overwrite the input. Name another file.")
     served, file_options = load(uri).served, pop_file_options(options)
-    request = served.request(options | {"quantiles": quantile, "thresholds": threshold})
+    with as_conformal_error("Reading --param"):
+        own = {name: yaml.safe_load(value) for name, _, value in (p.partition("=") for p in param)}
+    request = served.request(options | {"quantiles": quantile, "thresholds": threshold} | own)
     predictor, fields = served.predictor, served.fields
     keep = as_spelt(keep, predictor)
     extra = kinds(keep, "verbatim") | kinds(

@@ -146,7 +146,7 @@ def find_structure(whole: Pilot, recurring: set[str], knows_training: bool) -> S
 def _could_recur(name: str, column: pd.Series) -> bool:
     """Whether it may as well be a category or a measurement, whose values new rows will share."""
     measured = column.dtype.kind in "fiu" and not is_named_as_id(name)
-    return column.nunique() < (_MOST_AGES if measured else FEWEST_ENTITIES)
+    return int(column.nunique()) < (_MOST_AGES if measured else FEWEST_ENTITIES)
 
 
 def _find_entities(pilots: dict[str, Pilot], codes: dict[str, Array]) -> dict[str, str]:

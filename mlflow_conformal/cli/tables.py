@@ -30,11 +30,11 @@ def kinds(names: Iterable[str], kind: str) -> dict[str, ColumnType]:
     return {name: ColumnType(name, kind, "") for name in names}
 
 
-def label_type(target: str, classes: Array | None) -> dict[str, ColumnType]:
-    """Labels are numbers if there are no classes, and text if the classes are."""
+def label_type(target: str, classes: Array | None, kind: str = "float") -> dict[str, ColumnType]:
+    """Targets are text if the classes are, and of ``kind`` if there are no classes."""
     if classes is not None and isinstance(classes.tolist()[0], str):
         return {target: ColumnType(target, "text", "", fragile=classes.tolist())}
-    return kinds([target], "float" if classes is None else "label")
+    return kinds([target], kind if classes is None else "label")
 
 
 def sample_types(named: dict[str, str]) -> dict[str, ColumnType]:
@@ -75,7 +75,9 @@ def read_labelled(
         raise ConformalError("Name the label column with --target.")
     predictor = loaded.predictor
     groups = as_spelt(options.get("groups", ()), predictor)
-    extra = kinds(groups, "label") | label_type(target, predictor.calibration_.classes)
+    extra = kinds(groups, "label") | label_type(
+        target, predictor.calibration_.classes, predictor.calibration_.target_kind
+    )
     flagged = {role: options[role] for role in ("time", "entity") if options.get(role)}
     declared = flagged or options.get("independent")
     before = predictor.calibration_.sample_columns or {}

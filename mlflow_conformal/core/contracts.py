@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from mlflow_conformal.core import limits
 from mlflow_conformal.core.categories import Categories, spell
 from mlflow_conformal.core.checks import as_level
@@ -242,7 +244,7 @@ class Claim:
     within : str, optional
         A grouping of the `Outcomes`, in each of whose groups it is promised too.
     basis : Basis, optional
-        The calibration rows behind it. Without it, the bound is taken to hold exactly.
+        The calibration rows behind it. By default all, or for ``where`` that share of them.
 
     Examples
     --------
@@ -259,8 +261,10 @@ class Claim:
     basis: Basis | None = None
 
     def __post_init__(self) -> None:
-        if getattr(self.loss, "dtype", None) != bool:  # noqa: E721
-            raise ConformalError(f"The loss of {self.name!r} must be a NumPy array of booleans.")
+        for name in ("loss", "where")[: 1 + (self.where is not None)]:
+            if (values := np.asarray(getattr(self, name))).dtype != bool:
+                raise ConformalError(f"The {name} of {self.name!r} must be booleans, one a row.")
+            object.__setattr__(self, name, values)
 
     @property
     def rows(self) -> Array | slice:
@@ -321,7 +325,6 @@ class PValues:
     uniform: Array
     errors: tuple[Array, ...]
     scores: Array | None = None
-    two_sided: bool = False
 
 
 @dataclass(frozen=True)
@@ -344,6 +347,9 @@ class Outcomes:
         Those of the true labels.
     vacuous : ndarray of shape (n,), optional
         The rows whose answer is right only because too few calibration rows left it unbounded.
+        By default those whose cost is not finite.
+    by_target : str, optional
+        The grouping that the targets decide, such as the classes. Reports cross it with the others.
 
     Examples
     --------
@@ -361,6 +367,7 @@ class Outcomes:
     groups: dict[str, Categories] = field(default_factory=dict)
     p_values: PValues | None = None
     vacuous: Array | None = None
+    by_target: str | None = None
 
     @property
     def averaged(self) -> list[Metric]:

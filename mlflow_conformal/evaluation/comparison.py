@@ -10,6 +10,7 @@ import pandas as pd
 from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.contracts import Request
 from mlflow_conformal.evaluation.display import Displayed
+from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.gate import tested_claims
 from mlflow_conformal.evaluation.grouping import GroupsLike
 from mlflow_conformal.evaluation.metrics import key_of
@@ -102,7 +103,7 @@ def rank_predictors(
         cost, unbounded = key_of(outcomes.cost, end), f"unbounded_rate_{end}"
         keys = [cost, f"{claim}_{end}", f"worst_group_{claim}_{end}", unbounded]
         keys += [key_of(outcomes.size or outcomes.cost, end), "crps"]
-        refuted = bool(tested_claims(evaluation)["refuted"].any())
+        refuted = bool(tested_claims(Evidence.of(evaluation))["refuted"].any())
         # An infinite cost ranks last. Only among equals does the bounded rows' average count.
         rank = refuted, *(figures.get(key, 0) for key in (cost, unbounded, f"bounded_{cost}"))
         line = {"name": name, "refuted": refuted} | {k: figures[k] for k in keys if k in figures}

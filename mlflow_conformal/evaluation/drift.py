@@ -1,87 +1,183 @@
-"""Evidence, batch after batch, that a predictor has stopped covering. It stores nothing."""
+"""Evidence, batch after batch, that a predictor has stopped keeping its claims.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+Given its calibration set, a valid claim's error rate is below a high quantile of a beta law. A
+test martingale bets that it is above (Podkopaev and Ramdas 2022), on the mean loss of each unit
+(Waudby-Smith and Ramdas 2024).
+"""
+
+import json
+from dataclasses import dataclass, field
+from io import BytesIO
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.core.checks import generator
-from mlflow_conformal.core.types import Array
-from mlflow_conformal.evaluation.observation import Evaluation
-from mlflow_conformal.evaluation.validity import SIGNIFICANCE
-from mlflow_conformal.inputs.fingerprints import reused, seed_for
-from mlflow_conformal.online.growing import tally_in_turn
-from mlflow_conformal.online.martingales import Mixture, SleeperStayer
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.contracts import Claim
+from mlflow_conformal.core.types import Array, Numbers
+from mlflow_conformal.evaluation.evidence import Evidence
+from mlflow_conformal.evaluation.units import Units, units_of
+from mlflow_conformal.evaluation.validity import ALL, SIGNIFICANCE, ClaimTest, subject
 
 ALARM_LEVEL = float(-np.log10(SIGNIFICANCE))
-# Some capital wakes at every time scale, so that a late change is caught as fast as an early one.
-_WAKING_RATES = (1e-2, 1e-3, 1e-4, 1e-5, 1e-7)
-_ODDS_OF_A_MISS = (1.6, 3.0, 8.0)
+REMEMBERED_ROWS = 50_000
+_REMEMBERED_ERRORS = 2_000
+# Shares of the false alarms: for claims overall, not in groups; for an unlucky calibration set.
+_OVERALL, _CALIBRATION = 0.8, 0.5
+_ODDS_OF_A_MISS = np.array([1.15, 1.5, 2.3, 4.0, 12.0])
+_SHARES_OF_BETS = np.array([0.05, 0.1, 0.6, 0.15, 0.1])
+# Within a batch that has times, a change is sought at each stretch of so many rows.
+_STRETCH, _MOST_STRETCHES = 100, 500
 
 
-class Checked(NamedTuple):
-    """The rows of one batch, in the order in which they were bet on."""
+class Line(NamedTuple):
+    """A batch in the history. ``coverage`` is the rate of the main claim."""
 
-    score: Array
-    code: Array
-    p: Array
-    covered: Array
-    fingerprint: Array
-
-
-def _joined(batches: Sequence[Checked], field: str) -> Array:
-    return np.concatenate([getattr(batch, field) for batch in batches])
-
-
-def advance(evaluation: Evaluation, earlier: Sequence[Checked]) -> Checked:
-    """Give the main claim's rows that no earlier batch held their semi-online p-values."""
-    evaluation = evaluation.take(evaluation.claim.rows)
-    prints, time = evaluation.fingerprints, evaluation.origins.time
-    repeated = (
-        reused(_joined(earlier, "fingerprint"), prints) if earlier else np.zeros(len(prints), bool)
-    )
-    # A file sorted by label or by error would look like drift, so a batch is shuffled.
-    rng = generator(seed_for(prints, len(earlier), "monitor"))
-    rows = rng.permutation(np.flatnonzero(~repeated))
-    new = evaluation.take(rows if time is None else rows[np.argsort(time[rows], kind="stable")])
-    calibration, claim, p_values = new.predictor.calibration_, new.claim, new.outcomes.p_values
-    right, codes, old = ~claim.loss, np.zeros(len(new), int), calibration.exchangeable_scores()
-    if p_values is None:
-        return Checked(codes, codes, right, right, new.fingerprints)
-    if old is not None and p_values.scores is not None and claim.basis is not None:
-        scores, codes, two_sided = p_values.scores, claim.basis.sample, p_values.two_sided
-    else:
-        # These calibration scores are not exchangeable with new ones, so p-values stand in.
-        scores, size, two_sided = -p_values.plain, round(calibration.effective_size), False
-        old = -(np.arange(size) + 1.5) / (size + 1), np.zeros(size, int)
-    # Unseen categories, coded −1, count as one more category.
-    tally = tally_in_turn(
-        np.concatenate([old[0], *(batch.score for batch in earlier), scores]),
-        np.concatenate([old[1], *(batch.code for batch in earlier), codes]).astype(int) + 1,
-        len(new),
-    )
-    p = tally.p_value(rng.random(len(new)), two_sided)
-    return Checked(scores, codes, p, right, new.fingerprints)
+    rows: int
+    coverage: float
+    evidence: float
+    alarm: bool
+    batch: str | None = None
+    start: str | None = None
+    end: str | None = None
+    checked: str | None = None
 
 
-def timeline(batches: Sequence[Checked], error: float) -> pd.DataFrame:
-    """Each batch's ``rows`` and ``coverage``, then the ``evidence`` (log₁₀) and ``alarm`` after it.
+def _asleep(wakings: Numbers) -> Array:
+    """The capital that has not been bet yet. Some is left for a change at any later time."""
+    return np.asarray((1.0 + wakings) ** -0.25)
 
-    The evidence is the lesser of two capitals under bets that misses have become more frequent.
-    That on the semi-online p-values bounds false alarms. That on the served model's own misses
-    keeps quiet about changes which leave coverage intact.
+
+@dataclass
+class Monitor:
+    """All that later batches need of the earlier ones.
+
+    Attributes
+    ----------
+    history
+        By the name of the batch.
+    subjects
+        Each claim or group that is bet on, in words, with its place in the next three.
+    capital, wakings, shares
+        The log capital of each bet, how often new capital joined, and the share of false alarms.
+    alarms
+        The subjects that have alarmed.
+    errors, keys, prints
+        Those of the latest rows.
     """
-    bets = [(error, odds * error / (1 - error + odds * error)) for odds in _ODDS_OF_A_MISS]
-    martingale = Mixture([SleeperStayer(rate, bets) for rate in _WAKING_RATES])
-    capitals = [martingale.log_capital(_joined(batches, field)) for field in ("p", "covered")]
-    evidence = np.minimum(*capitals) / np.log(10)
-    rows = np.array([len(batch.p) for batch in batches])
-    return pd.DataFrame(
-        {
-            "rows": rows,
-            "coverage": [batch.covered.mean() for batch in batches],
-            "evidence": evidence[rows.cumsum() - 1],
-            "alarm": np.maximum.accumulate(evidence)[rows.cumsum() - 1] >= ALARM_LEVEL,
-        }
+
+    history: dict[str, Line] = field(default_factory=dict)
+    subjects: dict[str, int] = field(default_factory=dict)
+    alarms: list[str] = field(default_factory=list)
+    capital: Array = field(default_factory=lambda: np.zeros((0, len(_ODDS_OF_A_MISS))))
+    wakings: Array = field(default_factory=lambda: np.zeros(0))
+    shares: Array = field(default_factory=lambda: np.zeros(0))
+    errors: Array = field(default_factory=lambda: np.zeros((1, 0), np.float32))
+    keys: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
+    prints: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
+
+    def to_bytes(self) -> bytes:
+        """As a NumPy archive without pickles."""
+        arrays = {name: one for name, one in vars(self).items() if isinstance(one, np.ndarray)}
+        rest = json.dumps({name: one for name, one in vars(self).items() if name not in arrays})
+        np.savez(file := BytesIO(), rest=rest.encode(), allow_pickle=False, **arrays)
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        """The inverse of ``to_bytes``."""
+        arrays = dict(np.load(BytesIO(content)))
+        rest = json.loads(arrays.pop("rest").item())
+        history = {name: Line(*line) for name, line in rest.pop("history").items()}
+        return cls(history, **rest, **arrays)
+
+    def add(self, name: str, batch: Evidence) -> int:
+        """Bet on the rows that have not been seen before. Gives their number."""
+        terms = batch.terms
+        if name in self.history:
+            return 0
+        if terms.batch_id is None or {"time", "entity"} <= set(terms.declared):
+            batch = batch.without(batch.repeats(self.keys, self.prints))
+        if len(batch) == 0:
+            return 0
+        errors = batch.errors
+        errors = np.hstack([self.errors, errors]) if len(self.errors) == len(errors) else errors
+        units, claims = units_of(batch.table, terms.declared, errors), list(batch.claims())
+        ordered = "time" in terms.declared
+        evidence = max(self._bet(*one, units, ordered, len(terms.claims)) for one in claims)
+        self.errors = errors[:, -_REMEMBERED_ERRORS:]
+        self.keys = np.append(self.keys, batch.table["key"])[-REMEMBERED_ROWS:]
+        self.prints = np.append(self.prints, batch.table["print"])[-REMEMBERED_ROWS:]
+        figures = len(batch), claims[0][0].rate, evidence, bool(self.alarms)
+        start, end = terms.dates or (None, None)
+        self.history[name] = Line(*figures, terms.batch_id, start, end, terms.checked)
+        return len(batch)
+
+    def _places(self, subjects: list[str], overall: float | None) -> Array:
+        """Find subjects, and give new ones a share: ``overall``, or a part of what is left."""
+        new = [one for one in subjects if one not in self.subjects]
+        self.subjects |= {one: place for place, one in enumerate(new, len(self.subjects))}
+        left = 20 / (20 + len(self.shares) + np.arange(len(new) + 1))
+        shares = (_OVERALL - 1) * np.diff(left) if overall is None else np.full(len(new), overall)
+        self.shares, self.wakings = (
+            np.append(self.shares, shares),
+            np.pad(self.wakings, (0, len(new))),
+        )
+        self.capital = np.pad(self.capital, ((0, len(new)), (0, 0)), constant_values=-np.inf)
+        return np.array([self.subjects[one] for one in subjects], np.intp)
+
+    def _bet(
+        self, claim: Claim, grouping: str, groups: Categories, units: Units, ordered: bool, n: int
+    ) -> float:
+        """Bet on one of ``n`` claims in each group. Gives the most evidence (log₁₀) on the way."""
+        test = ClaimTest(claim, groups, units)
+        present = np.flatnonzero(test.counted)
+        subjects = [subject(claim.name, grouping, groups.names[at]) for at in present.tolist()]
+        places = self._places(subjects, _OVERALL / n if grouping == ALL else None)
+        shares = np.ones(len(groups.names))
+        shares[present] = self.shares[places]
+        highest = np.clip(
+            1 - test.lowest(SIGNIFICANCE * _CALIBRATION * shares), float(claim.bound), 0.99
+        )
+        capital, wakings = self.capital[places], self.wakings[places]
+        most = np.full(len(places), -np.inf)
+        for gains in _log_gains(claim, groups, units, highest, ordered)[:, present]:
+            has_rows = gains.any(axis=1)
+            woken = np.log(_asleep(wakings) - _asleep(wakings + 1))
+            joining = np.where(has_rows, woken, -np.inf)[:, None] + np.log(_SHARES_OF_BETS)
+            capital = np.logaddexp(capital, joining) + gains
+            wakings = wakings + has_rows
+            total = np.logaddexp(np.logaddexp.reduce(capital, axis=1), np.log(_asleep(wakings)))
+            most = np.maximum(most, total)
+        self.capital[places], self.wakings[places] = capital, wakings
+        evidence = (most + np.log(shares[present] * (1 - _CALIBRATION))) / np.log(10)
+        raised = [subjects[at] for at in np.flatnonzero(evidence >= ALARM_LEVEL)]
+        self.alarms += [one for one in raised if one not in self.alarms]
+        return float(evidence.max(initial=-9))
+
+
+def _log_gains(
+    claim: Claim, groups: Categories, units: Units, highest: Array, ordered: bool
+) -> Array:
+    """What each bet gains in each group, of shape ``(stretches, groups, bets)``.
+
+    Unordered rows are one stretch, so the way that a file is sorted cannot raise an alarm.
+    """
+    group, unit, weight, mean = units.cells(claim, groups.codes)
+    n_groups, rows = len(highest), len(units.codes)
+    whole = np.zeros(n_groups)
+    if units.length is None:
+        np.maximum.at(whole, group, weight)
+    else:
+        whole = np.bincount(group, weight, n_groups) * units.length / rows
+    # A part of a unit gets that power of the gain, which is fair by Jensen's inequality.
+    power, rate = np.minimum(weight / whole[group], 1), highest[group, None]
+    stakes = (_ODDS_OF_A_MISS - 1) / (1 - rate + _ODDS_OF_A_MISS * rate)
+    gains = power[:, None] * np.log1p(stakes * (mean[:, None] - rate))
+    stretches = int(np.clip(rows // _STRETCH, 1, _MOST_STRETCHES)) if ordered else 1
+    cells = unit * stretches // (units.codes.max() + 1) * n_groups + group
+    sums = (
+        pd.DataFrame(gains).groupby(cells).sum().reindex(range(stretches * n_groups), fill_value=0)
     )
+    return np.asarray(sums).reshape(stretches, n_groups, -1)

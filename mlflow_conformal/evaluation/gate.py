@@ -1,7 +1,9 @@
 """The decision whether a predictor holds its guarantee. It reads and writes nothing."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import reduce
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -10,18 +12,30 @@ from scipy import special
 from mlflow_conformal.core.checks import as_amount, as_level, capped
 from mlflow_conformal.core.contracts import Claim, Request
 from mlflow_conformal.core.errors import ConformalError, count
-from mlflow_conformal.core.types import PerRow, TableLike
+from mlflow_conformal.core.types import Array, PerRow, TableLike
 from mlflow_conformal.evaluation.display import Displayed
+from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.grouping import GroupsLike
 from mlflow_conformal.evaluation.observation import Evaluation, observe
-from mlflow_conformal.evaluation.premises import independent_rows, refuse_seen_rows
+from mlflow_conformal.evaluation.premises import refuse_seen_rows
 from mlflow_conformal.evaluation.report import Report
-from mlflow_conformal.evaluation.validity import ALL, SIGNIFICANCE, ClaimTest, everyone, lower_bound
+from mlflow_conformal.evaluation.units import units_of
+from mlflow_conformal.evaluation.validity import (
+    ALL,
+    SIGNIFICANCE,
+    ClaimTest,
+    lower_bound,
+    subject,
+    upper_bound,
+)
 from mlflow_conformal.predictors.base import Predictor
 from mlflow_conformal.premises.sample import Sample
 
 _MOST_ROWS = 1_000_000
 _MOST_REASONS = 8
+_FIRST_LOOK = 0.6
+# In standard deviations: four times of five.
+_USUALLY = 0.84
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,6 +53,8 @@ class Decision(Displayed):
     rows_needed : int or None
         If inconclusive: about how many further rows like these would decide it. None if no
         number of test rows is likely to.
+    evidence : object
+        These rows' losses, which a later `gate` pools with its own.
 
     Examples
     --------
@@ -50,7 +66,8 @@ class Decision(Displayed):
     outcome: Literal["pass", "fail", "inconclusive"]
     reasons: list[str]
     report: Report
-    rows_needed: int | None = None
+    rows_needed: int | None
+    evidence: Evidence
 
     def __bool__(self) -> bool:
         return self.outcome == "pass"
@@ -59,32 +76,50 @@ class Decision(Displayed):
         return [f"Gate: {self.outcome}", *(f"  - {reason}" for reason in self.reasons)]
 
 
-def tested_claims(evaluation: Evaluation, tolerance: float | None = None) -> pd.DataFrame:
-    """Each claim overall, in each requested group and in each group where it is promised.
+def tested_claims(
+    evidence: Evidence, tolerance: float | None = None, look: int = 1
+) -> pd.DataFrame:
+    """Test each claim overall, in each group where it is promised, and in each requested group.
 
-    ``shown`` says that its rate is at least ``floor``. ``refuted`` is corrected for the number of
-    tests (Bonferroni). A requested group was promised nothing, so it is not refuted if shown.
+    ``shown`` says that its rate is at least ``floor``. A test that is ``required`` must show that.
+    ``refuted`` is corrected for the number of tests (Bonferroni).
     """
-    parts = []
-    for claim in evaluation.outcomes.claims:
-        required = {ALL: everyone(len(evaluation))} | evaluation.requested
-        promised = {claim.within: evaluation.groupings[claim.within]} if claim.within else {}
-        for grouping, groups in (required | promised).items():
-            test = ClaimTest(claim, groups)
-            part = pd.DataFrame({"group": groups.names, "rows": test.rows, "rate": test.rates})
-            part = part.assign(claim=claim.name, grouping=grouping, test=test, place=part.index)
-            part = part.assign(low=lower_bound(test.right, test.rows), p=test.p_values())
-            part = part.assign(target=float(1 - claim.bound), floor=_floor(claim, tolerance))
-            part = part.assign(required=grouping in required, promised=grouping in (ALL, *promised))
-            parts.append(part[groups.sizes() > 0])
+    units, parts = units_of(evidence.table, evidence.terms.declared, evidence.errors), []
+    significance = _significance(look)
+    for claim, grouping, groups in evidence.claims():
+        test, target, floor = (
+            ClaimTest(claim, groups, units),
+            1 - claim.bound,
+            _floor(claim, tolerance),
+        )
+        subjects = [subject(claim.name, grouping, name) for name in groups.names]
+        part = pd.DataFrame({"subject": subjects, "counted": test.counted, "rows": test.rows})
+        part = part.assign(rate=test.rates, p=test.p_values(), test=test, place=part.index)
+        # A group can be judged if it would usually be shown, were the claim to hold in it.
+        usual = test.rows * target - _USUALLY * np.sqrt(test.rows * float(target * claim.bound))
+        large = lower_bound(np.maximum(usual, 0), test.rows, significance) >= floor
+        named, overall = grouping in evidence.terms.requested, grouping == ALL
+        part = part.assign(low=lower_bound(test.right, test.rows, significance), floor=floor)
+        part = part.assign(
+            target=target, named=named, overall=overall, required=overall | named & large
+        )
+        parts.append(part[(test.counted > 0) | overall])
     table = pd.concat(parts, ignore_index=True)
-    table["shown"] = table["low"] >= table["floor"]
-    unlikely = table["p"] < SIGNIFICANCE / len(table)
-    return table.assign(refuted=unlikely & (table["promised"] | ~table["shown"]))
+    # The claims overall get one half of the chance of a wrong refutation, and the groups the other.
+    shares = 1 / table["overall"].nunique() / table.groupby("overall")["p"].transform("size")
+    table["bar"] = significance * shares / (1 if look == 1 else 2)
+    return table.assign(shown=table["low"] >= table["floor"], refuted=table["p"] < table["bar"])
+
+
+def _significance(look: int) -> float:
+    """The chance of error that one look at growing evidence gets. Those of all looks add up."""
+    return SIGNIFICANCE * (_FIRST_LOOK if look == 1 else (1 - _FIRST_LOOK) / (look * (look - 1)))
 
 
 def _floor(claim: Claim, tolerance: float | None) -> float:
     allowed = float(claim.bound) / 2 if tolerance is None else as_amount(tolerance, "tolerance")
+    if tolerance is None:  # Half of the error rate, or of a rate that is smaller.
+        allowed = min(allowed, float(1 - claim.bound) / 2)
     if allowed >= 1 - claim.bound:
         raise ConformalError(f"tolerance must be a small share, such as 0.05, not {allowed:g}.")
     return float(1 - claim.bound) - allowed
@@ -104,6 +139,7 @@ def gate(
     entity: PerRow = None,
     independent: bool = False,
     unseen: bool = False,
+    earlier: Sequence[Decision | Evidence] = (),
 ) -> Decision:
     """Decide whether a predictor may go into production.
 
@@ -112,7 +148,7 @@ def gate(
     predictor, X, y, confidence
         As for `evaluate`. Rows used for calibration or training are refused.
     groups : str, list, array-like of shape (n,) or dict, optional
-        Groups in each of which coverage must be shown too.
+        Groups in which coverage must not be refuted, and must be shown if they are large enough.
     tolerance : float, optional
         How far below ``confidence`` coverage may be; by default half of ``1 − confidence``.
     champion : Predictor, optional
@@ -122,7 +158,10 @@ def gate(
     max_unbounded : float, default=0.02
         The largest share of rows that may be covered only for lack of calibration rows.
     time, entity, independent, unseen
-        As for `evaluate`. Only one row of each entity counts, and only rows far apart in time.
+        As for `evaluate`. Rows of one entity, or close in time, count for what they are worth.
+    earlier : sequence of Decision, default=()
+        Earlier decisions on this predictor at this level, whose rows are pooled with these.
+        `promote` does that by itself.
 
     Returns
     -------
@@ -139,91 +178,126 @@ def gate(
     rivals = [predictor] if champion is None else [predictor, champion]
     own, *others = observe(rivals, sample, [level], groups, Request(level, {}, 0, "quick"))
     refuse_seen_rows(own)
-    counted, notes = independent_rows(own)
-    decision, faults = _judge_claims(counted, tolerance), _vacuous_faults(own, max_unbounded)
-    distinct = len(pd.unique(own.fingerprints))
-    if predictor.calibration_.rows.nearly_distinct and 2 * distinct <= len(own):
-        notes.append(
-            f"Only {distinct:,} of the rows are distinct. Copies of a row are no further evidence."
-        )
+    before = [one.evidence if isinstance(one, Decision) else one for one in earlier]
+    decision = _judge_claims(Report(own), Evidence.of(own), before, tolerance)
+    faults, notes = _vacuous_faults(own, max_unbounded), _weakest(own)
     for other in others:
         refuse_seen_rows(other, "the champion")
         beaten, sentence = _judge_efficiency(own, other, margin)
         (faults if beaten else notes).append(sentence)
     if faults:
-        return Decision("fail", faults + decision.reasons + notes, decision.report)
+        return replace(
+            decision, outcome="fail", reasons=faults + decision.reasons + notes, rows_needed=None
+        )
     return replace(decision, reasons=decision.reasons + notes)
 
 
-def _measured(tests: pd.DataFrame) -> list[tuple[str, "pd.Series[float]"]]:
-    """Each test, after the opening of a sentence about it."""
-    found = []
+def _listed(tests: pd.DataFrame, ending: Callable[["pd.Series[Any]"], str]) -> list[str]:
+    """A sentence on each of the first few tests."""
+    sentences = []
     for _, one in tests.head(_MOST_REASONS).iterrows():
-        where = "overall" if one.grouping == ALL else f"in {one.grouping} {one.group!r}"
-        found.append(
-            (f"{one.claim.capitalize()} {where} is {one.rate:.1%} on {count(one.rows)}", one)
+        worth = f" (worth {one.rows:,.0f} independent ones)" * (one.rows < 0.9 * one.counted)
+        figure = (
+            f"is {one.rate:.1%} on {count(one.counted)}{worth}" if one.counted else "has no rows"
         )
-    return found
-
-
-def _more(tests: pd.DataFrame) -> list[str]:
+        sentences.append(f"{one.subject} {figure}{ending(one)}")
     more = len(tests) - _MOST_REASONS
-    return [f"The same holds in {count(more, 'more group')}."] * (more > 0)
+    return sentences + [f"The same holds in {count(more, 'more group')}."] * (more > 0)
 
 
-def _judge_claims(evaluation: Evaluation, tolerance: float | None) -> Decision:
-    table, report = tested_claims(evaluation, tolerance), Report(evaluation)
-    overall, unshown = table[table["grouping"] == ALL], table[table["required"] & ~table["shown"]]
-    refuted = table[table["refuted"] & ~(table["required"] & table["shown"])].sort_values("p")
-    if unshown.empty and refuted.empty:
-        groups = int(table["required"].sum()) // len(overall) - 1
-        scope = f", overall and in {count(groups, 'group')}" if groups else ""
-        reasons = [
-            f"{one.claim.capitalize()} is {one.rate:.1%} on {count(one.rows)}: at least "
-            f"{one.floor:.1%} with 95% confidence{scope}."
-            for _, one in overall.iterrows()
-        ]
-        return Decision("pass", reasons, report)
+def _looks(attempts: Sequence[Evidence]) -> int:
+    """The attempts that brought rows of their own."""
+    return sum(
+        len(reduce(Evidence.beyond, attempts[:n], one)) > 0 for n, one in enumerate(attempts)
+    )
+
+
+def _judge_claims(
+    report: Report, own: Evidence, earlier: Sequence[Evidence], tolerance: float | None
+) -> Decision:
+    pooled, look = own.pooled_with(earlier), _looks([*earlier, own])
+    table = tested_claims(pooled, tolerance, look)
+    refuted, notes = table[table["refuted"]], []
+    if copies := len(report) - len(own):
+        notes.append(f"{copies:,} of the rows are copies of others, and count once.")
+    if len(pooled) > len(own):
+        notes.append(f"This counts {count(len(pooled) - len(own))} of earlier attempts.")
+        if refuted.empty:  # Good rows of the past must not hide bad ones of today.
+            refuted = tested_claims(own, tolerance, look).query("refuted")
     if len(refuted):
-        reasons = [
-            f"{opening}, which refutes {100 * one.target:.10g}% (p = {one.p:.2g}). "
-            + (
-                "Recalibrate on recent rows."
-                if one.promised or overall["refuted"].any()
-                else "Calibrate with these groups as Mondrian categories."
-            )
-            for opening, one in _measured(refuted)
-        ]
-        return Decision("fail", reasons + _more(refuted), report)
-    reasons = [
-        f"{opening}, which shows only {one.low:.1%} of the {one.floor:.1%} required, and refutes "
-        "nothing."
-        for opening, one in _measured(unshown)
-    ]
-    needed = _rows_to_decide(unshown, len(evaluation), SIGNIFICANCE / len(table))
+        remedies = (
+            "Recalibrate on recent rows.",
+            "Calibrate with these groups as Mondrian categories.",
+        )
+        reasons = _listed(
+            refuted.sort_values(["overall", "p"], ascending=[False, True]),
+            lambda one: (
+                f", which refutes {100 * one.target:.10g}% (p = {one.p:.2g}). "
+                + remedies[int(one.named and not refuted["overall"].any())]
+            ),
+        )
+        return Decision("fail", reasons + notes, report, None, own)
+    small = table[table["named"] & ~table["required"] & ~table["shown"]].sort_values("rate")
+    notes = _listed(small, lambda _: ", too few to judge.") + notes
+    unshown = table[table["required"] & ~table["shown"]]
+    if unshown.empty:
+        groups = int((table["named"] & table["shown"]).sum())
+        scope = f", as in {count(groups, 'group')}" if groups else ""
+        reasons = _listed(
+            table[table["overall"]],
+            lambda one: f": at least {one.floor:.1%} with 95% confidence{scope}.",
+        )
+        return Decision("pass", reasons + notes, report, None, own)
+    reasons = _listed(
+        unshown,
+        lambda one: (
+            f", which shows only {one.low:.1%} of the {one.floor:.1%} required, "
+            "and refutes nothing."
+        ),
+    )
+    needed = _rows_to_decide(unshown, len(pooled), _significance(look + 1))
     advice = (
         f"About {count(needed, 'more labelled row')} like these would settle it."
         if needed
         else "More test rows are unlikely to settle it. Calibrate on more rows, or raise tolerance."
     )
-    return Decision("inconclusive", [*reasons, *_more(unshown), advice], report, needed)
+    return Decision("inconclusive", [*reasons, *notes, advice], report, needed, own)
 
 
 def _rows_to_decide(unshown: pd.DataFrame, rows: int, significance: float) -> int | None:
     """The further rows after which all groups would be shown, or one refuted, at today's rates."""
     floor, target = unshown["floor"].to_numpy(), unshown["target"].to_numpy()
     # A perfect record on a few rows is luck, so no group is expected to beat its promise.
-    rates = np.minimum(unshown["rate"].to_numpy(), target)
+    rates = np.fmin(unshown["rate"].to_numpy(), target)
     growth = np.geomspace(1.02, max(_MOST_ROWS / rows, 2), 200)
     sizes = np.outer(growth, unshown["rows"])
-    decided = (lower_bound(sizes * rates, sizes) >= floor).all(axis=1)
-    for _, part in unshown[rates <= floor].groupby(["claim", "grouping"]):
-        test = part["test"].iloc[0]
-        low, _ = test.band(2 * significance, np.outer(growth, test.rows))
-        decided |= (part["rate"].to_numpy() < low[:, part["place"]]).any(axis=1)
+    decided = (lower_bound(sizes * rates, sizes, significance) >= floor).all(axis=1)
+    for _, one in unshown[rates <= floor].head(_MOST_REASONS).iterrows():
+        low, _ = one.test.band(one.bar / 2, np.outer(growth, one.test.rows))
+        decided |= one.rate < low[:, one.place]
     if not decided.any():  # Too near the floor to tell: plan for a model that keeps its promise.
-        decided = (lower_bound(sizes * target, sizes) >= floor).all(axis=1)
+        decided = (lower_bound(sizes * target, sizes, significance) >= floor).all(axis=1)
     return int(np.ceil((growth[decided.argmax()] - 1) * rows)) if decided.any() else None
+
+
+def _weakest(evaluation: Evaluation) -> list[str]:
+    """The class that most surely fares worst, and the worst group within a class."""
+    name, claim, found = evaluation.outcomes.by_target, evaluation.claim, []
+    classes = {name: evaluation.groupings[name]} if name else {}
+    for what, groupings in ((name, classes), (f"group within a {name}", evaluation.crosses)):
+        worst = []
+        for grouping, groups in groupings.items():
+            test = ClaimTest(claim, groups)
+            at = (high := upper_bound(test.right, test.rows) + (test.rows == 0)).argmin()
+            figure = f"{claim.name} of {test.rates[at]:.1%} on {count(test.rows[at])}"
+            worst.append(
+                (
+                    high[at],
+                    f"The weakest {what} is {groups.names[at]!r} ({grouping}), with a {figure}.",
+                )
+            )
+        found += [min(worst)[1].replace(f" ({name})", "")] if worst else []
+    return found
 
 
 def _vacuous_faults(evaluation: Evaluation, most: float) -> list[str]:
@@ -238,16 +312,24 @@ def _vacuous_faults(evaluation: Evaluation, most: float) -> list[str]:
 
 def _judge_efficiency(own: Evaluation, champion: Evaluation, margin: float) -> tuple[bool, str]:
     """Whether the challenger is clearly less efficient, by a paired test, and a sentence on it."""
-    if tested_claims(champion)["refuted"].any():
+    if tested_claims(Evidence.of(champion))["refuted"].any():
         kept = f"{champion.claim.name} ({champion.claim.rate:.1%} overall)"
         return False, f"The champion's {kept} is refuted, so it sets no bar."
     new, old = capped(np.array([one.outcomes.cost.values for one in (own, champion)], np.float64))
-    excess = new - old - margin * np.abs(old)
-    error = excess.std(ddof=1) / np.sqrt(len(excess)) if len(excess) > 1 else np.inf
-    beaten = excess.mean() > special.stdtrit(max(len(excess) - 1, 1), 1 - SIGNIFICANCE) * error
+    units = units_of((evidence := Evidence.of(own)).table, evidence.terms.declared, evidence.errors)
+
+    def clearly(excess: Array) -> bool:
+        totals = np.bincount(units.codes, excess[evidence.table.index])
+        error = totals.std(ddof=1) / np.sqrt(len(totals)) if len(totals) > 1 else np.inf
+        return bool(
+            totals.mean() > special.stdtrit(max(len(totals) - 1, 1), 1 - SIGNIFICANCE) * error
+        )
+
     figures = (
         f"{own.outcomes.cost.words} is {new.mean():.4g} against the champion's {old.mean():.4g}"
     )
-    if beaten:
+    if clearly(new - old - margin * np.abs(old)):
         return True, f"Its {figures}: clearly more than {margin:.0%} worse. Keep the champion."
+    if clearly(old - new):
+        return False, f"Its {figures}: {(old - new).mean() / abs(old.mean()):.0%} better."
     return False, f"Its {figures}: not clearly worse."

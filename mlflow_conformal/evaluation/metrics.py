@@ -71,7 +71,8 @@ def _in_parts(
 def by_group(evaluation: Evaluation) -> pd.DataFrame:
     """One row for each of the task's groups and each requested one, after one for all rows."""
     tables = []
-    for grouping, groups in ({ALL: everyone(len(evaluation))} | evaluation.groupings).items():
+    every = {ALL: everyone(len(evaluation))} | evaluation.groupings | evaluation.crosses
+    for grouping, groups in every.items():
         present = groups.sizes() > 0
         table = {"group": np.array(groups.names, object)[present], "rows": groups.sizes()[present]}
         for level, outcomes in evaluation.by_level.items():

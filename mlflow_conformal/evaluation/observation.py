@@ -5,22 +5,25 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Self
 
+import numpy as np
+
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_level, generator
-from mlflow_conformal.core.contracts import Claim, Outcomes, Request
+from mlflow_conformal.core.contracts import Basis, Claim, Outcomes, Request
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.parts import changed
 from mlflow_conformal.core.records import concatenate, take_rows
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.evaluation.grouping import Grouping, GroupsLike
-from mlflow_conformal.inputs.fingerprints import fingerprints, seed_for
+from mlflow_conformal.inputs.fingerprints import fingerprints, seed_for, with_column
 from mlflow_conformal.inputs.sources import LocalRows
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.predictors.base import Predictor, as_predictor
 from mlflow_conformal.predictors.conformal_calibration import share_models
 from mlflow_conformal.premises.sample import Origins, Sample
 
-_Judged = tuple[dict[Fraction, Outcomes], Array, Array]
+_MOST_CROSSED = 10_000
+_Judged = tuple[dict[Fraction, Outcomes], Array, Array, Array]
 
 
 def as_levels(confidence: float | Iterable[float]) -> list[Fraction]:
@@ -34,7 +37,10 @@ def as_levels(confidence: float | Iterable[float]) -> list[Fraction]:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A predictor's outcomes at each level, with what is known of the rows."""
+    """A predictor's outcomes at each level, with what is known of the rows.
+
+    ``features`` are hashes of the rows without their targets, and ``fingerprints`` with them.
+    """
 
     predictor: Predictor
     sample: Sample
@@ -42,6 +48,7 @@ class Evaluation:
     requested: dict[str, Categories]
     by_level: dict[Fraction, Outcomes]
     y: Array
+    features: Array
     fingerprints: Array
 
     def __len__(self) -> int:
@@ -49,8 +56,13 @@ class Evaluation:
 
     def take(self, rows: Array | slice) -> Self:
         """Some of the rows."""
-        own = self.origins, self.requested, self.by_level, self.y, self.fingerprints
+        own = self.origins, self.requested, self.by_level, self.y, self.features, self.fingerprints
         return type(self)(self.predictor, self.sample, *take_rows(own, rows))
+
+    @property
+    def targets(self) -> Array:
+        """``y`` as floats, or as the codes of labels."""
+        return self.y if self.y.dtype.kind == "f" else Categories.of(self.y).codes
 
     @property
     def level(self) -> Fraction:
@@ -71,6 +83,18 @@ class Evaluation:
     def groupings(self) -> dict[str, Categories]:
         """The task's own groups and the requested ones, by the name of the grouping."""
         return self.outcomes.groups | self.requested
+
+    @property
+    def crosses(self) -> dict[str, Categories]:
+        """The groups of each other grouping within each class, if the task has classes."""
+        name, found = self.outcomes.by_target, {}
+        for other, inner in self.groupings.items() if name else ():
+            outer = self.groupings[str(name)]
+            if other != name and len(outer.names) * len(inner.names) <= _MOST_CROSSED:
+                names = [f"{a}, {b}" for a in outer.names for b in inner.names]
+                codes = outer.codes * len(inner.names) + inner.codes
+                found[f"{name} and {other}"] = Categories(codes, names)
+        return found
 
 
 def observe(
@@ -93,7 +117,8 @@ def observe(
     seed = int(generator(request.seed, "evaluation").integers(2**31))
 
     def judge(predictor: Predictor, table: Table, y: Array, as_given: Array) -> _Judged:
-        prints, by_level = fingerprints(table, y), {}
+        features, by_level = fingerprints(table), {}
+        prints = with_column(features, y)
         table.memo = table.memo or {}
         params = {one.name: one.read(request.params.get(one.name)) for one in predictor.params()}
         asked = replace(request, params=params, seed=seed_for(prints, seed, "evaluation"))
@@ -101,7 +126,7 @@ def observe(
             answers = predictor.answer(table, replace(asked, confidence=level))
             by_level[level] = predictor.judge(answers, as_given)
             asked = replace(asked, diagnostics="none")
-        return by_level, y, prints
+        return by_level, y, features, prints
 
     def work(rows: LocalRows) -> tuple[dict[str, Array], tuple[_Judged, ...]]:
         tables, targets = zip(*(one.read(rows) for one in calibrations), strict=True)
@@ -118,6 +143,23 @@ def observe(
     requested = grouping.finish(values)
     # A copy, so that calibrating the predictor again does not change what was measured.
     return [
-        Evaluation(changed(predictor), sample, origins, requested, *found)
-        for predictor, found in zip(predictors, judged, strict=True)
+        Evaluation(changed(one), sample, origins, requested, _completed(by_level, one), *rest)
+        for one, (by_level, *rest) in zip(predictors, judged, strict=True)
     ]
+
+
+def _completed(
+    by_level: dict[Fraction, Outcomes], predictor: Predictor
+) -> dict[Fraction, Outcomes]:
+    """Fill in what a task left out."""
+
+    def based(claim: Claim) -> Claim:
+        size = len(predictor.calibration_) * (1 if claim.where is None else claim.where.mean())
+        whole = (np.broadcast_to(value, len(claim.loss)) for value in (0, size, float(claim.bound)))
+        return replace(claim, basis=claim.basis or Basis(*whole))
+
+    def completed(one: Outcomes) -> Outcomes:
+        vacuous = ~np.isfinite(one.cost.values) if one.vacuous is None else one.vacuous
+        return replace(one, claims=tuple(map(based, one.claims)), vacuous=vacuous)
+
+    return {level: completed(one) for level, one in by_level.items()}

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -21,7 +22,7 @@ from mlflow_conformal.evaluation.validity import (
 )
 
 _BLUE, _RED, _GREY = "#1f6fb2", "#c8402f", "#8a8f98"
-_MOST_GROUPS = 24
+_MOST_GROUPS, _MOST_BARS = 24, 200
 
 
 def blank() -> Axes:
@@ -147,17 +148,33 @@ def tradeoff(table: pd.DataFrame, evaluation: Evaluation, ax: Axes) -> Axes:
 
 
 def timeline(history: pd.DataFrame, claim: Claim, ax: Axes) -> Axes:
-    """The claim's rate in each checked batch, against the rows seen so far."""
-    ax.set(title=f"{claim.name.capitalize()} over time", xlabel="Rows checked")
-    ax.set(ylabel=f"{claim.name.capitalize()} of the batch, with its 90% interval")
+    """The claim's rate in each checked batch, against its date or the rows seen so far."""
     rows, rates, alarms = (history[name].to_numpy() for name in ("rows", "coverage", "alarm"))
-    bounds = lower_bound(rates * rows, rows), upper_bound(rates * rows, rows)
+    dated, what = history["end"].notna().all(), claim.name.capitalize()
+    x = history["end"].to_numpy() if dated else rows.cumsum()
+    ax.set(title=f"{what} over time", xlabel="Last date of the batch" if dated else "Rows checked")
+    ax.set(ylabel=f"{what} of the batch, with its 90% interval")
     ax.axhline(float(1 - claim.bound), color=_GREY, ls="--", lw=1)
-    ax.vlines(rows.cumsum(), *bounds, np.where(alarms, _RED, _BLUE).tolist(), alpha=0.5)
+    few = len(history) <= _MOST_BARS
     for at, label, colour in ((~alarms, "No alarm", _BLUE), (alarms, "Alarm", _RED)):
         if at.any():
-            ax.plot(rows.cumsum()[at], rates[at], "o", color=colour, ms=5, label=label)
-    ax.set_xlim(left=0)
+            ax.plot(x[at], rates[at], "o", color=colour, ms=5 if few else 2, label=label)
+        if at.any() and few:
+            right = rates[at] * rows[at]
+            ax.vlines(
+                x[at], lower_bound(right, rows[at]), upper_bound(right, rows[at]), colour, alpha=0.5
+            )
+    versions = history["version"].to_numpy()
+    for at in np.flatnonzero(versions[1:] != versions[:-1])[-_MOST_GROUPS:] + 1:
+        ax.axvline(x[at], color=_GREY, lw=1)
+        ax.text(x[at], 0.01, f" v{versions[at]}", transform=ax.get_xaxis_transform(), fontsize=8)
+    if dated:
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
+    elif history["batch"].notna().all():
+        shown = slice(None, None, -(-len(x) // 12))
+        names = [_text(name) for name in history["batch"][shown]]
+        ax.set_xticks(x[shown], names, rotation=30, ha="right", fontsize=8)
+        ax.set(xlabel="Batch")
     ax.yaxis.set_major_formatter(_percent)
     ax.legend(frameon=False)
     return ax

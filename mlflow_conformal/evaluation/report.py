@@ -1,6 +1,5 @@
 """``evaluate`` and its result."""
 
-import hashlib
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,7 +11,7 @@ from mlflow_conformal.core.assumptions import as_lines, as_table
 from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.contracts import Request
 from mlflow_conformal.core.errors import ConformalError, count, suggestion
-from mlflow_conformal.core.types import Array, PerRow, Seed, TableLike
+from mlflow_conformal.core.types import PerRow, Seed, TableLike
 from mlflow_conformal.evaluation import diagnostics, metrics
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.grouping import GroupsLike
@@ -28,11 +27,6 @@ if TYPE_CHECKING:
 
 _EXAMPLES = 200
 _CLEARLY = 0.001
-
-
-def digest(fingerprints: Array) -> str:
-    """A name for a set of rows, whatever their order."""
-    return hashlib.sha256(np.sort(fingerprints).tobytes()).hexdigest()[:16]
 
 
 class Report(Displayed):

@@ -1,21 +1,31 @@
 """Tests of claims and uniformity that allow for test rows sharing one calibration set."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from scipy import special, stats
 
 from mlflow_conformal.core.categories import Categories
-from mlflow_conformal.core.contracts import Basis, Claim
+from mlflow_conformal.core.contracts import Claim
 from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array, Numbers
+from mlflow_conformal.evaluation.units import Units
 
 SIGNIFICANCE = 0.05
 ALL = "all"
+# Units with misses that are taken to err all together, until others show otherwise.
+_DOUBT = 2
 
 
 def everyone(rows: int) -> Categories:
     """The grouping with one group."""
     return Categories(np.zeros(rows, np.intp), [ALL])
+
+
+def subject(claim: str, grouping: str, group: str) -> str:
+    """What a test is about, as a sentence begins with it."""
+    return f"{claim.capitalize()} {'overall' if grouping == ALL else f'in {grouping} {group!r}'}"
 
 
 def lower_bound(right: Numbers, rows: Numbers, significance: float = SIGNIFICANCE) -> Array:
@@ -35,15 +45,18 @@ class ClaimTest:
     A category with ``q`` calibration rows covers a Beta(k, q + 1 − k) share of its rows (Vovk
     2012), so the count is beta-binomial. A group that spans categories gets the beta law with the
     mean and variance of their mixture.
+
+    Given ``units``, ``rows`` and ``right`` are what the ``counted`` rows are worth (Kish 1965).
     """
 
-    def __init__(self, claim: Claim, groups: Categories | None = None) -> None:
-        n = len(claim.loss)
-        exact = Basis(*(np.broadcast_to(v, n) for v in (0, np.inf, float(claim.bound))))
-        groups = groups or everyone(n)
-        codes, loss, basis = take_rows((groups.codes, claim.loss, claim.basis or exact), claim.rows)
-        self.rows = np.bincount(codes, minlength=len(groups.names))
-        self.right = np.bincount(codes[~loss], minlength=len(groups.names))
+    def __init__(
+        self, claim: Claim, groups: Categories | None = None, units: Units | None = None
+    ) -> None:
+        groups = groups or everyone(len(claim.loss))
+        codes, loss, basis = take_rows((groups.codes, claim.loss, claim.basis), claim.rows)
+        assert basis is not None
+        self.counted = self.rows = np.bincount(codes, minlength=len(groups.names))
+        self.right: Array = np.bincount(codes[~loss], minlength=len(groups.names))
         samples = basis.sample.astype(np.intp) + 1
         pairs = pd.factorize(codes * (samples.max(initial=0) + 1) + samples)[0]
         one_of_each = np.empty(pairs.max(initial=-1) + 1, np.intp)
@@ -51,6 +64,24 @@ class ClaimTest:
         # For each pair of a group and a calibration sample that occurs:
         self._group, self.basis = take_rows((codes, basis), one_of_each)
         self._shares = np.bincount(pairs) / self.rows[self._group]
+        if units is not None and units.length != 1:
+            self.basis = replace(self.basis, size=self.basis.size / units.rows_worth_one)
+            self._weigh(*units.cells(claim, groups.codes))
+
+    def _weigh(self, group: Array, _: Array, weight: Array, mean: Array) -> None:
+        def summed(values: Array) -> Array:
+            return np.bincount(group, values, len(self.rows))
+
+        total, squares = np.maximum([summed(weight), summed(weight**2)], 1)
+        rate = summed(weight * mean) / total
+        # The units' variance as a share of the most that it can be, which is where it starts.
+        spread = summed((weight * (mean - rate[group])) ** 2) / squares
+        erring = summed(mean > 0) * (rate < 1)
+        share = (spread / np.maximum(rate * (1 - rate), 1e-12) * erring + _DOUBT) / (
+            erring + _DOUBT
+        )
+        self.rows = np.minimum(total**2 / squares / np.minimum(share, 1), self.counted)
+        self.right = self.rows * (1 - rate)
 
     @property
     def rates(self) -> Array:
@@ -71,11 +102,16 @@ class ClaimTest:
     def p_values(self, fewer: int = 0) -> Array:
         """The chance of at most so many right answers, less ``fewer``, in each group."""
         # One call for all groups: each sums the probabilities of 0 … its right answers.
-        terms, (a, b) = self.right - fewer + 1, self._beta()
+        rows, (a, b) = np.round(self.rows).astype(int), self._beta()
+        terms = np.ceil(rows * np.nan_to_num(self.rates) - 1e-6).astype(int) - fewer + 1
         group = np.repeat(np.arange(len(terms)), terms)
         counts = np.arange(len(group)) - (np.cumsum(terms) - terms)[group]
-        chances = stats.betabinom.pmf(counts, self.rows[group], a[group], b[group])
+        chances = stats.betabinom.pmf(counts, rows[group], a[group], b[group])
         return np.minimum(np.bincount(group, chances, len(terms)), 1)
+
+    def lowest(self, significance: Array) -> Array:
+        """The true rate that a valid claim falls below only with that chance, in each group."""
+        return np.asarray(special.betaincinv(*self._beta(), significance))
 
     def band(
         self,

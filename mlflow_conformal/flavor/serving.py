@@ -57,6 +57,9 @@ class ServedPredictor:
             raise RequestError.invalid_parameter_value(str(error)) from error
         columns = {one.name: as_cells(one, reply[one.name]) for one in self.fields}
         index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
+        for one in self.fields:  # Left to pandas, None among text would become NaN.
+            if one.nullable and one.dtype is str and one.per is None:
+                columns[one.name] = pd.Series(columns[one.name], index, object, copy=False)
         frame = pd.DataFrame(columns, index, copy=False)
         # Objects are quicker to encode than pandas' own text.
         frame.columns = pd.Index(list(columns), dtype=object)

@@ -30,9 +30,14 @@ def fingerprints(table: Table, y: Array | None = None) -> Array:
         blocks = [table.numbers(numeric)] if numeric else []
         blocks += [table.column(n)[:, None] for n in schema.names if n not in schema.numeric]
     hashes = np.zeros(len(table), np.uint64)
-    for block in blocks if y is None else [*blocks, y[:, None]]:
+    for block in blocks:
         hashes = _scramble(hashes + _hash_rows(block))
-    return hashes
+    return hashes if y is None else with_column(hashes, y)
+
+
+def with_column(hashes: Array, values: Array) -> Array:
+    """The fingerprints of rows that have one more column."""
+    return _scramble(hashes + _hash_rows(values[:, None]))
 
 
 def seed_for(prints: Array, seed: int, purpose: str) -> np.random.SeedSequence:

@@ -1,45 +1,54 @@
-"""Check batches of production rows against a version's guarantee.
+"""Check batches of production rows against a version's claims."""
 
-Each version and level has one run. It gets a file for each batch, and files are only ever added,
-so a crash or a second check at the same time loses nothing.
-"""
-
-import tempfile
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from fractions import Fraction
-from pathlib import Path
-from time import time_ns
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import mlflow
-import numpy as np
 import pandas as pd
 from mlflow.entities.model_registry import ModelVersion
-from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.core.checks import as_level, suffix
 from mlflow_conformal.core.contracts import Request
-from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.errors import count
 from mlflow_conformal.core.types import PerRow, TableLike
-from mlflow_conformal.evaluation import drift
 from mlflow_conformal.evaluation.description import settings
 from mlflow_conformal.evaluation.display import Displayed
+from mlflow_conformal.evaluation.drift import Line, Monitor
+from mlflow_conformal.evaluation.evidence import Evidence, digest
 from mlflow_conformal.evaluation.grouping import GroupsLike
-from mlflow_conformal.evaluation.observation import observe
-from mlflow_conformal.evaluation.premises import one_row_an_entity, refuse_seen_rows
-from mlflow_conformal.evaluation.report import Report, digest, group_blocks
+from mlflow_conformal.evaluation.observation import Evaluation, observe
+from mlflow_conformal.evaluation.premises import refuse_seen_rows
+from mlflow_conformal.evaluation.report import Report, group_blocks
 from mlflow_conformal.evaluation.validity import ClaimTest
-from mlflow_conformal.flavor.loading import Loaded, load
+from mlflow_conformal.flavor.loading import load
+from mlflow_conformal.lifecycle.batches import BATCHES, replay
+from mlflow_conformal.lifecycle.journal import Entry, Journal
+from mlflow_conformal.lifecycle.moves import moves_of
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part
+from mlflow_conformal.lifecycle.tags import reread, retried, set_tag, tag, tag_key
 from mlflow_conformal.lifecycle.tracking import group_metrics
-from mlflow_conformal.lifecycle.versions import require_version, uri_of
+from mlflow_conformal.lifecycle.versions import (
+    alias_in,
+    registered_model,
+    require_version,
+    unless_missing,
+    uri_of,
+)
 from mlflow_conformal.premises.sample import Sample
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-LAST_CHECK = f"{PREFIX}.last_check"
-_BATCHES = "batches"
+_MOST_SUBJECTS = 5
+# The logged figure goes back so many holders of the alias.
+_HOLDERS_DRAWN = 5
+# Fewer rows than this can equal an earlier batch by chance, in a table with many duplicates.
+_TELLING_ROWS = 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,8 +61,10 @@ class Check(Displayed):
         The version.
     report : Report
         The batch's own report.
-    history : DataFrame
-        One row for each batch so far: ``rows``, ``coverage``, ``evidence`` and ``alarm``.
+    alarm : bool
+        Whether a claim has been shown to fail. Once raised, it stays raised.
+    alarms : list of str
+        Which claims, overall or in which groups.
     counted : int
         The batch's rows that no earlier batch held.
     run_id : str
@@ -68,14 +79,32 @@ class Check(Displayed):
 
     uri: str
     report: Report
-    history: pd.DataFrame
+    alarms: list[str]
     counted: int
     run_id: str
+    _own: pd.DataFrame
+    _earlier: Callable[[int | None], list[pd.DataFrame]]
 
     @property
     def alarm(self) -> bool:
-        """Whether coverage has been shown to have fallen. Once raised, it stays raised."""
-        return bool(self.history["alarm"].iloc[-1])
+        """See the class's attributes."""
+        return bool(self.alarms)
+
+    @cached_property
+    def history(self) -> pd.DataFrame:
+        """One row for each batch so far; for an alias, also those of its earlier holders.
+
+        The columns are ``rows``, ``coverage``, ``evidence``, ``alarm``, the ``batch`` id, its
+        ``start`` and ``end`` dates, when it was ``checked``, and the ``version``.
+        """
+        return self._back(None)
+
+    def _back(self, holders: int | None) -> pd.DataFrame:
+        earlier = [one for one in self._earlier(holders) if len(one)]
+        table = pd.concat([*earlier, self._own])
+        if earlier:
+            table = table.sort_values("checked", kind="stable", na_position="first")
+        return table.reset_index(drop=True)
 
     @property
     def over_covers(self) -> bool:
@@ -85,21 +114,24 @@ class Check(Displayed):
     @property
     def reasons(self) -> list[str]:
         """The state in sentences."""
-        rows, claim = self.history["rows"], self.report.evaluation.claim
-        overall = np.average(self.history["coverage"], weights=rows)
+        own, claim = self._own, self.report.evaluation.claim
+        rows, what = own["rows"], claim.name.capitalize()
+        overall = (own["coverage"] * rows).sum() / max(rows[own["coverage"].notna()].sum(), 1)
         reasons = [
-            f"{claim.name.capitalize()} is {claim.rate:.1%} on this batch of "
-            f"{count(len(self.report))}, and {overall:.1%} on all {rows.sum():,} checked; "
+            f"{what} is {claim.rate:.1%} on this batch of {count(len(self.report))}, and "
+            f"{overall:.1%} on all {rows.sum():,} checked; "
             f"{100 * float(1 - claim.bound):.10g}% was promised."
         ]
-        if repeated := len(claim.loss[claim.rows]) - self.counted:
+        if repeated := len(self.report) - self.counted:
             reasons.append(f"{count(repeated)} had been checked before, and did not count again.")
         if self.alarm:
-            first = rows.cumsum()[self.history["alarm"]].iloc[0]
-            reasons.append(
-                f"A fall in {claim.name} was shown after {count(first)}. "
-                "Recalibrate on recent rows."
-            )
+            more = len(self.alarms) - _MOST_SUBJECTS
+            reasons += [f"{subject} has fallen." for subject in self.alarms[:_MOST_SUBJECTS]]
+            reasons += [f"So it has in {count(more, 'more group')}."] * (more > 0)
+            first = [
+                f"That was first shown after {count(n)}. " for n in rows.cumsum()[own["alarm"]][:1]
+            ]
+            reasons.append("".join(first) + "Recalibrate on recent rows.")
         elif self.over_covers:
             reasons.append("The model over-covers. That is safe, but recalibrating may tighten it.")
         return reasons
@@ -140,7 +172,7 @@ def check(
 ) -> Check:
     """Add a batch of labelled production rows to a version's monitor.
 
-    While the rows are exchangeable with the calibration rows, the chance of ever raising an alarm
+    On independent rows like the calibration rows, the chance of ever raising an alarm
     is below 5%, however many batches are checked.
 
     Parameters
@@ -152,9 +184,9 @@ def check(
     confidence : float, optional
         By default the level that the version serves. Each level has a monitor of its own.
     batch_id : str, optional
-        Tells batches apart whose rows could be equal by chance. By default the rows do.
+        A name for the batch. Under a new one, rows count even if they equal earlier rows.
     time, entity, independent, unseen
-        As for `evaluate`. Rows are then taken in order of time, or one for each entity.
+        As for `evaluate`. Rows of one entity, or close in time, count for what they are worth.
 
     Returns
     -------
@@ -174,80 +206,91 @@ def check(
         [loaded.predictor], rows, [level], groups, Request(level, {}, 0, "quick")
     )
     refuse_seen_rows(evaluation)
-    evaluation = one_row_an_entity(evaluation)
-    log, report = _monitor_run(version, loaded, level), Report(evaluation)
-    name = digest(evaluation.fingerprints) + (f"-{key_part(str(batch_id))}" if batch_id else "")
-    with tempfile.TemporaryDirectory() as folder:
-        batches, counted = _read_batches(log, folder), 0
-        if name not in batches:
-            batch = drift.advance(evaluation, list(batches.values()))
-            if counted := len(batch.p):
-                file = Path(folder, f"{len(batches) + 1:06d}-{time_ns()}-{name}.npz")
-                np.savez(file, **batch._asdict())
-                log.client.log_artifact(log.run_id, str(file), _BATCHES)
-                batches[name] = batch
-    if not batches:
-        raise ConformalError(f"No row of this batch is one that {evaluation.claim.name} is about.")
-    history = drift.timeline(list(batches.values()), float(evaluation.claim.bound))
-    result = Check(uri_of(version), report, history, counted, log.run_id)
-    if version.tags.get(LAST_CHECK) != "alarm":  # Calm at another level must not clear it.
-        state = "alarm" if result.alarm else "ok"
-        log.client.set_model_version_tag(version.name, str(version.version), LAST_CHECK, state)
-    if counted:
-        _publish(log, result)
+    report, journal = Report(evaluation), Journal(version, "monitor", level)
+    run_id = journal.start(settings(loaded.predictor))
+    entry = _store(journal, evaluation, batch_id)
+    journal.refresh()
+    replayed = replay(journal, float(1 - level), entry)
+    alarms = _keep_alarms(journal.version, level, replayed.monitor.alarms)
+    replayed.save_if_due(journal)
+    own, earlier = (
+        _history(replayed.monitor, version),
+        partial(_earlier, version, alias_in(model_uri), level),
+    )
+    result = Check(uri_of(version), report, alarms, replayed.counted[entry], run_id, own, earlier)
+    if result.counted:
+        retried(partial(_publish, result))
     return result
 
 
-def _monitor_run(version: ModelVersion, loaded: Loaded, level: Fraction) -> RunLog:
-    client, tag = mlflow.MlflowClient(), f"{PREFIX}.monitor.{suffix(level)}"
-    subject = f"{uri_of(version)} at {suffix(level)}%"
-    if tag in version.tags:
-        run = client.get_run(version.tags[tag])
-        # A copied version inherits tags, and a deleted run starts the monitor anew.
-        if (
-            run.data.tags.get(f"{PREFIX}.monitors") == subject
-            and run.info.lifecycle_stage == "active"
-        ):
-            return RunLog(run.info.run_id)
-    name, tags = f"monitor {version.name} v{version.version}", {f"{PREFIX}.monitors": subject}
-    try:
-        run = client.create_run(
-            client.get_run(version.run_id or "").info.experiment_id, tags=tags, run_name=name
-        )
-    except MlflowException:  # The version's own run or experiment is gone.
-        with mlflow.start_run(run_name=name, tags=tags, nested=True) as run:
-            pass
-    # Not linked to the logged model, which should keep showing its test results.
-    log = RunLog(run.info.run_id)
-    log.params(settings(loaded.predictor) | {"uri": uri_of(version), "confidence": float(level)})
-    client.set_terminated(log.run_id)
-    client.set_model_version_tag(version.name, str(version.version), tag, log.run_id)
-    return log
+def has_alarmed(version: ModelVersion) -> bool:
+    """Whether any check of the version has raised an alarm."""
+    raised = any(key.startswith(tag_key("alarm.")) for key in version.tags)
+    return raised or tag(version, "last_check") == "alarm"
 
 
-def _read_batches(log: RunLog, folder: str) -> dict[str, drift.Checked]:
-    """The batches by name, oldest first. Of two with one name, the first counts."""
-    batches: dict[str, drift.Checked] = {}
-    if any(entry.path == _BATCHES for entry in log.client.list_artifacts(log.run_id)):
-        for file in sorted(
-            Path(log.client.download_artifacts(log.run_id, _BATCHES, folder)).glob("*.npz")
-        ):
-            with np.load(file, allow_pickle=False) as arrays:
-                batches.setdefault(file.stem.split("-", 2)[2], drift.Checked(**arrays))
-    return batches
+def _store(journal: Journal, evaluation: Evaluation, batch_id: str | None) -> Entry:
+    """Add the batch under a name that it would get again if it were sent again."""
+    evidence, given = Evidence.of(evaluation), None if batch_id is None else str(batch_id)
+    timed = "time" in evidence.terms.declared
+    name = digest(evidence.table["key"].to_numpy() if timed else evaluation.fingerprints)
+    rare = timed or evaluation.predictor.calibration_.rows.nearly_distinct
+    if given or not (rare or len(evidence) >= _TELLING_ROWS):
+        name += f"-{key_part(given or uuid.uuid4().hex)}"
+    terms = replace(evidence.terms, batch_id=given, checked=datetime.now(UTC).isoformat())
+    content = replace(evidence, terms=terms).to_bytes()
+    return journal.add(BATCHES, len(journal.entries(BATCHES)) + 1, name, "parquet", content)
 
 
-def _publish(log: RunLog, result: Check) -> None:
-    """Log the batch's metrics at the number of rows so far, and redraw the plots."""
-    report, last = result.report, result.history.iloc[-1]
-    state = {"log10_evidence": float(last["evidence"]), "alarm": float(last["alarm"])}
-    log.metrics(
-        report.finite_metrics | group_metrics(report) | state,
-        step=int(result.history["rows"].sum()),
+def _keep_alarms(version: ModelVersion, level: Fraction, found: list[str]) -> list[str]:
+    """An alarm has a tag that no calm check writes, so it outlasts races and the monitor's run."""
+    name, before = f"alarm.{suffix(level)}", tag(version, "last_check")
+    if found and tag(version, name) is None:
+        set_tag(version, name, found[0])
+    if before is None and not found:
+        set_tag(version, "last_check", "ok")
+    version = reread(version)
+    if has_alarmed(version) and tag(version, "last_check") != "alarm":
+        set_tag(version, "last_check", "alarm")
+    return found or [*filter(None, [tag(version, name)])]
+
+
+def _history(monitor: Monitor, version: ModelVersion) -> pd.DataFrame:
+    table = pd.DataFrame(monitor.history.values(), columns=Line._fields)
+    for name in ("start", "end", "checked"):
+        table[name] = pd.to_datetime(table[name], format="ISO8601", utc=name == "checked")
+    return table.assign(version=str(version.version))
+
+
+def _earlier(
+    version: ModelVersion, alias: str | None, level: Fraction, most: int | None
+) -> list[pd.DataFrame]:
+    """The histories of the alias's earlier holders, or of the latest of those."""
+    moves = moves_of(registered_model(version.name), alias) if alias else []
+    numbers = dict.fromkeys(n for move in moves[::-1] for n in (move.version, move.previous))
+    others = [number for number in numbers if number not in (None, str(version.version))][:most]
+    found = (
+        unless_missing(mlflow.MlflowClient().get_model_version, version.name, str(n))
+        for n in others[::-1]
     )
-    log.client.set_tag(log.run_id, LAST_CHECK, "alarm" if result.alarm else "ok")
-    log.table(
-        report.groups.assign(batch=len(result.history)), f"groups/{len(result.history):06d}.json"
-    )
+    return [
+        _history(replay(Journal(one, "monitor", level), float(1 - level)).monitor, one)
+        for one in found
+        if one is not None
+    ]
+
+
+def _publish(result: Check) -> None:
+    """Log the batch's metrics at the number of rows so far, and redraw the plot."""
+    from mlflow_conformal.evaluation import plots
+
+    log, report, own = RunLog(result.run_id), result.report, result._own
+    state = {"log10_evidence": float(own["evidence"].iloc[-1]), "alarm": float(result.alarm)}
+    log.metrics(report.finite_metrics | group_metrics(report) | state, step=int(own["rows"].sum()))
+    log.client.set_tag(log.run_id, f"{PREFIX}.last_check", "alarm" if result.alarm else "ok")
+    # Not log_table, which lists every path in one tag until that overflows.
+    table = report.groups.assign(batch=len(own)).to_json(orient="split", index=False)
+    log.client.log_text(log.run_id, table, f"groups/{len(own):06d}.json")
     log.note(result, replace=True)
-    log.figure(result.plot, "coverage_over_time.png")
+    history, claim = result._back(_HOLDERS_DRAWN), report.evaluation.claim
+    log.figure(lambda ax: plots.timeline(history, claim, plots.axes(ax)), "coverage_over_time.png")

@@ -2,21 +2,31 @@
 
 The registry has no transaction around an alias and a tag. So a move is written down first, then
 made, then marked as done. After a crash in between, the alias itself tells whether it was made.
+Of two processes that have both written a move down, at least one sees the other's, and withdraws.
 """
 
 import json
+import re
+import secrets
 import uuid
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from time import monotonic, sleep
 
 import mlflow
 from mlflow.entities.model_registry import RegisteredModel
 
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.lifecycle.runs import PREFIX
-from mlflow_conformal.lifecycle.versions import holder, registered_model
+from mlflow_conformal.lifecycle.runs import in_run
+from mlflow_conformal.lifecycle.tags import on_unity_catalog, tag_key
+from mlflow_conformal.lifecycle.versions import as_stored, holder, registered_model, unless_missing
 
 _LONGEST_TRAIL = 200
+# Unity Catalog allows 50 tags of 1,000 characters, so older moves go to a run.
+_LONGEST_TRAIL_ON_UNITY, _MOST_TAGS_ON_UNITY = 90, 20
+_ARCHIVE = "moves.json"
+# A move that stays unfinished for so long was cut short.
+_SECONDS_TO_FINISH = 5
 
 
 class AliasMovedError(ConformalError):
@@ -48,14 +58,40 @@ class Move:
     done: bool = False
 
 
-def _prefix(alias: str) -> str:
-    return f"{PREFIX}.history.{alias}."
+def _tagged(model: RegisteredModel) -> dict[str, str]:
+    return {key: value for key, value in model.tags.items() if key.startswith(tag_key("history."))}
+
+
+def _archived(model: RegisteredModel) -> dict[str, str]:
+    run_id = model.tags.get(tag_key("archive"))
+    run = unless_missing(mlflow.MlflowClient().get_run, run_id) if run_id else None
+    return {} if run is None else mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/{_ARCHIVE}")
+
+
+def _written(model: RegisteredModel, alias: str) -> dict[str, Move]:
+    """The moves that were written down, by their keys, oldest first."""
+    every, prefix = (
+        _archived(model) | _tagged(model),
+        tag_key(f"history.{as_stored(model, alias)}."),
+    )
+    own = [key for key in sorted(every) if re.fullmatch(rf"{re.escape(prefix)}\d+.\w{{4}}", key)]
+    return {key: Move(**json.loads(every[key])) for key in own}
+
+
+def _make_room(model: RegisteredModel) -> None:
+    """Copy all moves to a run, and only then take the finished ones off the tags."""
+    client, tagged = mlflow.MlflowClient(), _tagged(model)
+    if len(tagged) >= _MOST_TAGS_ON_UNITY:
+        with in_run(f"history {model.name}", child=True) as run_id:
+            client.log_dict(run_id, _archived(model) | tagged, _ARCHIVE)
+        client.set_registered_model_tag(model.name, tag_key("archive"), run_id)
+        for key in [key for key, value in tagged.items() if json.loads(value)["done"]]:
+            client.delete_registered_model_tag(model.name, key)
 
 
 def moves_of(model: RegisteredModel, alias: str) -> list[Move]:
     """The moves that took effect, oldest first."""
-    keys = sorted(key for key in model.tags if key.startswith(_prefix(alias)))
-    written = [Move(**json.loads(model.tags[key])) for key in keys]
+    written = list(_written(model, alias).values())
     next_seen = [*(move.previous for move in written[1:]), holder(model, alias)]
     return [
         replace(move, done=True)
@@ -106,26 +142,37 @@ def move(
 ) -> Move:
     """Move the alias, unless it has moved since ``before`` was read."""
     client, previous = mlflow.MlflowClient(), holder(before, alias)
+    alias = as_stored(before, alias)
 
-    def unmoved() -> RegisteredModel:
+    def unmoved() -> dict[str, Move]:
         now = client.get_registered_model(before.name)
         if holder(now, alias) != previous:
             raise AliasMovedError(
                 f"The alias {alias!r} moved from version {previous} to {holder(now, alias)} in the "
                 "meantime, and was left there. Run this again."
             )
-        return now
+        return _written(now, alias)
 
-    number = sum(key.startswith(_prefix(alias)) for key in unmoved().tags) + 1
-    key = f"{_prefix(alias)}{number:05d}-{uuid.uuid4().hex[:4]}"
-    time = datetime.now(UTC).isoformat(timespec="seconds")
-    entry = Move(action, version, previous, trail[-_LONGEST_TRAIL:], run_id, time)
-    client.set_registered_model_tag(before.name, key, json.dumps(asdict(entry)))
-    try:
-        unmoved()
-    except AliasMovedError:
+    if on_unity_catalog():
+        _make_room(client.get_registered_model(before.name))
+    trail = trail[-(_LONGEST_TRAIL_ON_UNITY if on_unity_catalog() else _LONGEST_TRAIL) :]
+    while True:
+        deadline, known = monotonic() + _SECONDS_TO_FINISH, unmoved()
+        while known and not [*known.values()][-1].done and monotonic() < deadline:
+            sleep(0.1)
+            known = unmoved()
+        key = tag_key(f"history.{alias}.{len(known) + 1:05d}-{uuid.uuid4().hex[:4]}")
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        entry = Move(action, version, previous, trail, run_id, now)
+        client.set_registered_model_tag(before.name, key, json.dumps(asdict(entry)))
+        try:
+            if unmoved().keys() <= {*known, key}:
+                break
+        except AliasMovedError:
+            client.delete_registered_model_tag(before.name, key)
+            raise
         client.delete_registered_model_tag(before.name, key)
-        raise
+        sleep(secrets.randbelow(300) / 1000)
     client.set_registered_model_alias(before.name, alias, version)
     entry = replace(entry, done=True)
     client.set_registered_model_tag(before.name, key, json.dumps(asdict(entry)))

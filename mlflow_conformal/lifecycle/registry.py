@@ -7,24 +7,30 @@ from typing import Any
 import mlflow
 import pandas as pd
 from mlflow.entities.model_registry import ModelVersion
-from mlflow.exceptions import MlflowException
 
+from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.types import PerRow, TableLike
 from mlflow_conformal.evaluation.description import settings
+from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.gate import Decision, gate
 from mlflow_conformal.flavor.loading import NotConformalError, load
-from mlflow_conformal.lifecycle.monitor import LAST_CHECK
+from mlflow_conformal.lifecycle.journal import Journal
+from mlflow_conformal.lifecycle.monitor import has_alarmed
 from mlflow_conformal.lifecycle.moves import AliasMovedError, Move, move, trail_of
-from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, as_params, in_run
+from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, in_run
+from mlflow_conformal.lifecycle.tags import set_tag
 from mlflow_conformal.lifecycle.tracking import write_report
 from mlflow_conformal.lifecycle.versions import (
     holder,
     registered_model,
     require_holder,
     require_version,
+    unless_missing,
     uri_of,
 )
+
+_ATTEMPTS = "attempts"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -79,6 +85,8 @@ def promote(
 ) -> Promotion:
     """Run the gate against the alias's holder, and move the alias only on ``pass``.
 
+    The rows of earlier attempts on this version count too, so a retry gains nothing by luck.
+
     Parameters
     ----------
     model_uri : str
@@ -119,12 +127,14 @@ def promote(
         except NotConformalError:
             notes.append(f"Version {previous} is not a conformal model, so it sets no bar.")
     level = challenger.served.options.confidence if confidence is None else confidence
-    decision = gate(challenger.predictor, X, y, level, champion=champion, **options)
+    attempts = Journal(version, "attempt", as_level(level))
+    entries = attempts.entries(_ATTEMPTS)
+    earlier = [Evidence.from_bytes(attempts.read(entry)) for entry in entries]
+    decision = gate(
+        challenger.predictor, X, y, level, champion=champion, earlier=earlier, **options
+    )
     result = Promotion(
-        decision.outcome,
-        decision.reasons + notes,
-        decision.report,
-        decision.rows_needed,
+        **vars(replace(decision, reasons=decision.reasons + notes)),
         name=model.name,
         alias=alias,
         version=number,
@@ -132,8 +142,15 @@ def promote(
     )
     if dry_run:
         return result
+    attempts.start(settings(challenger.predictor))
+    attempts.add(_ATTEMPTS, len(entries) + 1, "rows", "parquet", decision.evidence.to_bytes())
+    # The logged model may be in another tracking store, or be an imported folder.
+    logged = unless_missing(mlflow.get_logged_model, challenger.metadata.model_id or "none")
     with in_run(f"promote {model.name} v{number}", child=True) as run_id:
-        log, result = RunLog(run_id, challenger.metadata.model_id), replace(result, run_id=run_id)
+        log, result = (
+            RunLog(run_id, logged.model_id if logged else None),
+            replace(result, run_id=run_id),
+        )
         asked = {key: value for key, value in options.items() if isinstance(value, str | float)}
         log.params(
             settings(challenger.predictor) | asked | {"uri": uri_of(version), "confidence": level}
@@ -161,8 +178,8 @@ def _record(log: RunLog, version: ModelVersion, result: Promotion, confidence: f
         "gate.reasons": " ".join(result.reasons),
         "gate.run_id": log.run_id,
     }
-    for key, value in as_params(facts).items():
-        log.client.set_model_version_tag(version.name, str(version.version), key, value)
+    for name, value in facts.items():
+        set_tag(version, name, value)
     log.client.set_tag(log.run_id, f"{PREFIX}.gate", result.outcome)
     log.client.log_dict(log.run_id, facts | {"gate.reasons": result.reasons}, "decision.json")
 
@@ -196,23 +213,14 @@ def rollback(name: str, alias: str = "champion", force: bool = False) -> Move:
     current, trail = require_holder(model, alias), trail_of(model, alias)
     target = None
     while trail and target is None:
-        target = _unless_deleted(name, trail.pop())
+        target = unless_missing(mlflow.MlflowClient().get_model_version, name, trail.pop())
     if target is None:
         raise ConformalError(
             f"No version that still exists held {name}@{alias} before version {current}."
         )
-    if target.tags.get(LAST_CHECK) == "alarm" and not force:
+    if has_alarmed(target) and not force:
         raise ConformalError(
             f"The last check of version {target.version} raised an alarm, so its guarantee does "
             "not hold either. Recalibrate instead, or force the rollback."
         )
     return move(model, alias, "rollback", str(target.version), trail)
-
-
-def _unless_deleted(name: str, number: str) -> ModelVersion | None:
-    try:
-        return mlflow.MlflowClient().get_model_version(name, number)
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-            raise
-        return None

@@ -5,6 +5,7 @@ import json
 import re
 import textwrap
 import time
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
@@ -23,12 +24,22 @@ PREFIX = "conformal"
 _LONGEST_PARAM = 500
 _LONGEST_NOTE = 4500
 _NOTE = "mlflow.note.content"
+_LIGATURES = str.maketrans({"ø": "o", "æ": "ae", "œ": "oe", "ł": "l", "đ": "d", "ð": "d", "ı": "i"})
 
 
 def key_part(text: str) -> str:
     """Any text as part of a metric key. Text that must change gets a hash, so none collide."""
     slug = re.sub(r"[^\w-]+", "_", text)[:60]
-    return slug if slug == text != "" else f"{slug}.{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+    return slug if slug == text != "" else f"{slug}.{_short_hash(text)}"
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:6]
+
+
+def _folded(key: str) -> str:
+    plain = unicodedata.normalize("NFKD", key.casefold().translate(_LIGATURES))
+    return "".join(letter for letter in plain if not unicodedata.combining(letter))
 
 
 def as_params(values: Mapping[str, object]) -> dict[str, str]:
@@ -78,9 +89,17 @@ class RunLog:
         links = {"model_id": self.model_id, "run_id": self.run_id}
         if dataset is not None:
             links |= {"dataset_name": dataset.name, "dataset_digest": dataset.digest}
-        now = time.time_ns() // 10**6
+        now, taken = time.time_ns() // 10**6, self.client.get_run(self.run_id).data.metrics
+        spellings = {_folded(key): key for key in taken}
+
+        def distinct(key: str) -> str:
+            """MySQL takes keys that differ only in case or accents for one."""
+            folder, _, name = key.rpartition("/")
+            first = spellings.setdefault(_folded(key), key)
+            return key if key == first else f"{folder}.{_short_hash(folder)}/{name}"
+
         self.client.log_batch(
-            self.run_id, [Metric(k, v, now, step, **links) for k, v in values.items()]
+            self.run_id, [Metric(distinct(k), v, now, step, **links) for k, v in values.items()]
         )
 
     def free_folder(self, name: str) -> str:

@@ -11,9 +11,12 @@ from mlflow.models.model import ModelInfo
 from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.errors import ConformalError, suggestion
 from mlflow_conformal.evaluation.description import describe, settings
-from mlflow_conformal.evaluation.report import Report, digest
+from mlflow_conformal.evaluation.evidence import digest
+from mlflow_conformal.evaluation.report import Report
 from mlflow_conformal.flavor import FLAVOR_NAME, saving
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, as_markdown, as_params, in_run, key_part
+from mlflow_conformal.lifecycle.tags import on_unity_catalog, tag_key
+from mlflow_conformal.lifecycle.versions import require_usable_name
 from mlflow_conformal.predictors.base import Predictor, as_predictor
 
 # Past this, a grouping's coverage is in the table only: the UI cannot chart so many metrics.
@@ -67,6 +70,9 @@ def log_model(
         )
     if report is not None and report.calibration_id != predictor.calibration_id:
         raise ConformalError("The report is of another calibration. Evaluate this predictor.")
+    require_usable_name(registered_model_name)
+    if registered_model_name is not None and on_unity_catalog():  # It demands an input signature.
+        options.setdefault("input_schema", True)
     tags = as_params({key: params[key] for key in _TAGGED}) | (tags or {})
     with in_run(f"calibrate {registered_model_name or name}") as run_id:
         log = RunLog(run_id)
@@ -94,6 +100,10 @@ def log_model(
             write_report(log, report, plots)
         log.note(describe(predictor).summary, *([] if report is None else [report]))
     if registered_model_name is not None:
+        ours = f"{PREFIX}."
+        tags = {
+            tag_key(k.removeprefix(ours)) if k.startswith(ours) else k: v for k, v in tags.items()
+        }
         version = mlflow.register_model(info.model_uri, registered_model_name, tags=tags)
         info.registered_model_version = version.version
         log.client.update_model_version(

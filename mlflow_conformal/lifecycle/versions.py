@@ -1,9 +1,13 @@
 """Find registered versions."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 import mlflow
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.core.errors import ConformalError, as_conformal_error, listing
 from mlflow_conformal.flavor.connection import require_server
@@ -11,6 +15,23 @@ from mlflow_conformal.flavor.connection import require_server
 _REGISTERED = re.compile(
     r"models:/(?P<name>[^/]+?)(?:/(?P<version>\d+|latest)|@(?P<alias>[\w-]+))/?"
 )
+T = TypeVar("T")
+
+
+def unless_missing(get: Callable[..., T], *names: str) -> T | None:
+    """What the store has under these names, if anything."""
+    try:
+        return get(*names)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+            raise
+        return None
+
+
+def require_usable_name(name: str | None) -> None:
+    """Refuse a name for a registered model that no URI could find."""
+    if name is not None and (not name.strip() or set("/:@?#") & set(name)):
+        raise ConformalError(f"A registered model needs a name without / : @ ? or #, not {name!r}.")
 
 
 def uri_of(version: ModelVersion) -> str:
@@ -25,8 +46,25 @@ def registered_model(name: str) -> RegisteredModel:
         return mlflow.MlflowClient().get_registered_model(name)
 
 
+def as_stored(model: RegisteredModel, alias: str) -> str:
+    """The alias in the spelling that it already has, in a store that ignores letter case."""
+    twins = [one for one in model.aliases if one.casefold() == alias.casefold()]
+    if twins and alias not in twins:
+        with suppress(MlflowException):
+            mlflow.MlflowClient().get_model_version_by_alias(model.name, alias)
+            return str(twins[0])
+    return alias
+
+
+def alias_in(uri: str) -> str | None:
+    """The alias that a URI of the registry names, if any."""
+    match = _REGISTERED.fullmatch(str(uri))
+    return match["alias"] if match else None
+
+
 def holder(model: RegisteredModel, alias: str) -> str | None:
     """The number of the version that has the alias."""
+    alias = as_stored(model, alias)
     return str(model.aliases[alias]) if alias in model.aliases else None
 
 
@@ -53,7 +91,9 @@ def find_version(uri: str) -> ModelVersion | None:
     if match["alias"]:
         number = require_holder(model, match["alias"])
     elif number == "latest":
-        number = max((int(version.version) for version in model.latest_versions or ()), default=1)
+        # Unity Catalog never fills latest_versions.
+        versions = model.latest_versions or client.search_model_versions(f"name={model.name!r}")
+        number = max((int(version.version) for version in versions), default=1)
     with as_conformal_error(f"Looking up {uri}"):
         return client.get_model_version(model.name, str(number))
 

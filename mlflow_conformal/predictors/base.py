@@ -83,10 +83,10 @@ class Predictor(Part):
             Calibrated.
         """
         rows = labelled(X, y).local()
-        schema = Schema.of(rows.data)
-        self.calibration_ = Calibration(
-            schema, UsedRows(fingerprints(schema.read(rows.data), rows.y))
-        )
+        kind = "float" if rows.y.dtype.kind in "fiu" else "label"
+        calibration = Calibration(Schema.of(rows.data), target_kind=kind)
+        calibration.rows = UsedRows(fingerprints(*calibration.read(rows)))
+        self.calibration_ = calibration
         return self
 
     def recalibrated(
@@ -122,7 +122,8 @@ class Predictor(Part):
             raise ConformalError(
                 f"A {self.task} predictor takes no window, time, entity or population."
             )
-        return fresh(self).calibrate(X, y)
+        rows = labelled(X, y).local()
+        return fresh(self).calibrate(rows.data, rows.y)
 
     def params(self) -> Sequence[Param]:
         """Say what a request may ask.
@@ -224,9 +225,12 @@ class Predictor(Part):
         """A hash of the scores, the model and the method. Served answers carry it."""
         calibration = self._calibration
         if calibration.id is None:
-            own = {k: v for k, v in vars(self).items() if k.endswith("_") and v is not calibration}
-            calibration.id = digest_of([own, calibration.identity()])[:8]
+            calibration.id = digest_of([self._own_state(), calibration.identity()])[:8]
         return calibration.id
+
+    def _own_state(self) -> State:
+        """What decides its answers, beside ``calibration_``."""
+        return {name: value for name, value in vars(self).items() if name != "calibration_"}
 
     def _state(self) -> State:
         self.__getstate__()

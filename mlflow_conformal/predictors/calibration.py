@@ -6,6 +6,7 @@ from fractions import Fraction
 import pandas as pd
 
 from mlflow_conformal.core.assumptions import UNRECORDED, Assumption
+from mlflow_conformal.core.checks import refuse_rows
 from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.types import Array, ColumnName
@@ -39,6 +40,10 @@ class Calibration(Part, kind="calibration"):
         The predictor's ``calibration_id``, once that has been asked for.
     candidates : list of dict, optional
         The rows of the table of methods that `auto_calibrate` tried.
+    selection_rows : UsedRows
+        Those on which the predictor was chosen from among others.
+    target_kind : {"float", "label"}
+        How a file's targets are read, unless there are ``classes``.
     """
 
     schema: Schema
@@ -50,6 +55,8 @@ class Calibration(Part, kind="calibration"):
     sample_columns: dict[str, ColumnName] | None = None
     id: str | None = None
     candidates: list[dict[str, object]] | None = None
+    selection_rows: UsedRows = _NO_ROWS
+    target_kind: str = "float"
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -59,13 +66,8 @@ class Calibration(Part, kind="calibration"):
         """The values that a target may take, if it is a label."""
         return None
 
-    @property
-    def effective_size(self) -> float:
-        """The number of unweighted, independent rows that the calibration rows are worth."""
-        return len(self)
-
-    def exchangeable_scores(self) -> tuple[Array, Array] | None:
-        """The main scores and their categories, if those of new rows are exchangeable with them."""
+    def main_scores(self) -> Array | None:
+        """The calibration rows' scores, if one model gave them all."""
         return None
 
     def metrics(self) -> dict[str, float]:
@@ -81,6 +83,7 @@ class Calibration(Part, kind="calibration"):
 
     def read(self, rows: LocalRows) -> tuple[Table, Array]:
         """Checked rows and targets."""
+        refuse_rows(pd.isna(rows.y), "y is missing", "Label or remove those rows.")
         return self.schema.read(rows.data), rows.y
 
     def pieces(self, rows: int) -> list[slice]:

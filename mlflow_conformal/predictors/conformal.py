@@ -17,7 +17,7 @@ from mlflow_conformal.core.contracts import (
     Request,
 )
 from mlflow_conformal.core.errors import ConformalError, listing
-from mlflow_conformal.core.parts import changed
+from mlflow_conformal.core.parts import State, changed
 from mlflow_conformal.core.types import Array, Estimator, PerRow, Seed, TableLike
 from mlflow_conformal.inputs.sources import LocalRows
 from mlflow_conformal.inputs.table import Table, as_data, column_of
@@ -168,6 +168,9 @@ class ConformalPredictor(Predictor, Generic[A]):
     def judge(self, answers: Answers, y: PerRow) -> Outcomes:
         assert isinstance(answers, ConformalAnswers)
         return answers.judge(self._calibration.scorer.targets(as_vector(y, "y", len(answers))))
+
+    def _own_state(self) -> State:
+        return {name: value for name, value in super()._own_state().items() if name.endswith("_")}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

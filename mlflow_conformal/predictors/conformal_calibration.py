@@ -45,12 +45,12 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
 
     @property
     def effective_size(self) -> float:
+        """The number of unweighted, independent rows that the calibration rows are worth."""
         return float(self.scores.effective_sizes.sum())
 
-    def exchangeable_scores(self) -> tuple[Array, Array] | None:
-        if self.scores.weights is not None or self.scores.held_out_by is not None:
-            return None
-        return self.scores.scores[self.scorer.main_score], self.scores.codes
+    def main_scores(self) -> Array | None:
+        scores = self.scores
+        return scores.scores[self.scorer.main_score] if scores.held_out_by is None else None
 
     def metrics(self) -> dict[str, float]:
         return {} if self.scores.weights is None else {"effective_sample_size": self.effective_size}

@@ -45,7 +45,7 @@ def _tells_time(name: ColumnName, values: pd.Series) -> bool:
     return bool(spelt) or hasattr(first, "year")
 
 
-def time_columns(frame: pd.DataFrame) -> dict[str, Array]:
+def time_columns(frame: pd.DataFrame, varying: bool = True) -> dict[str, Array]:
     """The instants in each column that tells the time. Gaps count as the earliest."""
     found = {}
     for name, column in frame.items():
@@ -53,7 +53,7 @@ def time_columns(frame: pd.DataFrame) -> dict[str, Array]:
         if 2 * known.sum() > len(known) and _tells_time(name, values := column[known]):
             with suppress(ValueError):
                 instants = as_instants(values.to_numpy())
-                if np.ptp(instants) > 0:
+                if np.ptp(instants) > 0 or not varying:
                     found[name] = np.full(len(known), instants.min())
                     found[name][known] = instants
     return found

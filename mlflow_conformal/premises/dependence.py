@@ -122,13 +122,3 @@ def copies(prints: Array, y: Array) -> str | None:
 def _has_many_digits(values: Array) -> bool:
     mantissas = values / 10.0 ** np.floor(np.log10(np.where(values == 0, 1, np.abs(values))))
     return bool(np.mean(np.abs(mantissas - mantissas.round(3)) > 1e-9) > 0.5)
-
-
-def spaced_out(errors: Errors, times: Array) -> Array:
-    """The positions of rows far enough apart in time that their errors are nearly independent."""
-    order = np.argsort(times, kind="stable")
-    ranks, gap = errors.ranks[:, order], 1
-    bar = max(_SERIAL, 2 / np.sqrt(len(order)))
-    while 2 * gap < len(order) and (ranks[:, gap:] * ranks[:, :-gap]).mean(axis=1).max() > bar:
-        gap += 1 + gap // 4
-    return order[::-gap][::-1]

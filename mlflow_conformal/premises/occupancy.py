@@ -8,8 +8,8 @@ import numpy as np
 from scipy import special
 
 from mlflow_conformal.core.types import Array
-from mlflow_conformal.premises.evidence import LEVEL, UNCHECKED, Evidence
 from mlflow_conformal.premises.leaves import LEAVES, Leaves
+from mlflow_conformal.premises.sign import LEVEL, UNCHECKED, Sign
 
 _GROUPS = 200
 _COLUMNS = 100
@@ -17,7 +17,7 @@ _LEAST_SIZE = 3  # Smaller leaves are drawn around their rows, which bends the l
 _MARGIN = 0.9
 
 
-def occupancy(leaves: Leaves) -> Evidence:
+def occupancy(leaves: Leaves) -> Sign:
     """Compare the rows in each leaf with the training rows that it held."""
     if leaves.weighted:
         return UNCHECKED
@@ -28,7 +28,7 @@ def occupancy(leaves: Leaves) -> Evidence:
     ratio, df = _dispersion(excess / np.sqrt(shares * (shares * n_rows + 5)))
     if_seen = _chance((1 - fraction) / fresh, df)
     if not (_chance(ratio / fresh, df) < LEVEL and if_seen < 0.003):
-        return Evidence(if_seen < LEVEL / 100, False, "")
+        return Sign(if_seen < LEVEL / 100, False, "")
     too_even = fraction < 0.9 and any(
         _chance(found / (1 - fraction), worth) < 0.01
         for found, worth in [(ratio, df), _dispersion(excess)]
@@ -36,7 +36,7 @@ def occupancy(leaves: Leaves) -> Evidence:
     # Fresh rows that come one from each patient, or one each hour, are even by design.
     if too_even or (ratio > 0.02 and _has_even_column(leaves)):
         return UNCHECKED
-    return Evidence(True, True, "they fill its trees' leaves just as its training rows did")
+    return Sign(True, True, "they fill its trees' leaves just as its training rows did")
 
 
 def _has_even_column(leaves: Leaves) -> bool:

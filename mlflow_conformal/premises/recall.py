@@ -11,8 +11,8 @@ from scipy import sparse, special
 from mlflow_conformal.core.types import Array, Estimator, TableLike
 from mlflow_conformal.inputs.fingerprints import fingerprints
 from mlflow_conformal.inputs.table import Schema, Table, take
-from mlflow_conformal.premises.evidence import LEVEL, UNCHECKED, Evidence
 from mlflow_conformal.premises.leaves import Leaves, read_forest, trees_of
+from mlflow_conformal.premises.sign import LEVEL, UNCHECKED, Sign
 
 _MARGIN = 0.15
 _ROWS = 400
@@ -20,13 +20,13 @@ _BAG_CELLS = 20_000_000
 _BAG_ROWS = 150
 
 
-def _verdict(hits: Array, misses: Array, chance: float, reason: str) -> Evidence:
+def _verdict(hits: Array, misses: Array, chance: float, reason: str) -> Sign:
     """A binomial test of the rows that are recalled against those that certainly are not."""
     n_hits, trials = int(hits.sum()), int((hits | misses).sum())
     chance = _MARGIN + (1 - _MARGIN) * chance
     if n_hits and special.bdtrc(n_hits - 1, trials, chance) < LEVEL / 10:
-        return Evidence(True, True, reason)
-    return Evidence(chance**trials < LEVEL / 10, False, "")
+        return Sign(True, True, reason)
+    return Sign(chance**trials < LEVEL / 10, False, "")
 
 
 def _by_chance(counts: Array) -> float:
@@ -35,7 +35,7 @@ def _by_chance(counts: Array) -> float:
     return (paired + 1) / (alone + paired + 1)
 
 
-def stored_rows(model: Estimator, X: TableLike, y: Array) -> Evidence:
+def stored_rows(model: Estimator, X: TableLike, y: Array) -> Sign:
     """Look the rows up among those that a neighbours model stores."""
 
     def hashed(rows: Any, labels: Array) -> Array:
@@ -50,7 +50,7 @@ def stored_rows(model: Estimator, X: TableLike, y: Array) -> Evidence:
     return _verdict(hits, copies == 0, _by_chance(counts.to_numpy()), reason)
 
 
-def recalled_rows(model: Estimator, X: TableLike, y: Array) -> Iterator[Evidence]:
+def recalled_rows(model: Estimator, X: TableLike, y: Array) -> Iterator[Sign]:
     """Ask which trees of a scikit-learn tree or forest can have been grown on each row."""
     trees = [member.tree_ for member in trees_of(model)]
     leaves, y = read_forest(model, take(X, slice(_ROWS))), y[:_ROWS]

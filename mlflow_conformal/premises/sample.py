@@ -22,10 +22,14 @@ PERIOD = r"((?:19|20)\d\d)(?:[-/]|[- ]?[MQW])(\d\d?)"
 
 @dataclass(frozen=True)
 class Origins:
-    """Each row's time, as a number, and its entity, where they are declared."""
+    """Each row's time, as a number, and its entity, where they are declared.
+
+    ``dates`` are the first and the last, if the times are dates.
+    """
 
     time: Array | None = None
     entity: Array | None = None
+    dates: list[str] | None = None
 
     def ranks(self, seed: int) -> Array:
         """An order in which to cut rows into parts: by entity at random, or else by time."""
@@ -72,19 +76,20 @@ class Sample:
         return len(self.rows)
 
     @property
-    def _given(self) -> dict[str, Any]:
+    def given(self) -> dict[str, Any]:
+        """The time and the entity, where they are declared."""
         both = {"time": self.time, "entity": self.entity}
         return {role: value for role, value in both.items() if value is not None}
 
     @property
     def declared(self) -> bool:
         """Whether the user said anything."""
-        return self.independent or bool(self._given)
+        return self.independent or bool(self.given)
 
     @property
     def named(self) -> dict[str, Any]:
         """The columns that were named, by their role."""
-        return {role: value for role, value in self._given.items() if not np.ndim(value)}
+        return {role: value for role, value in self.given.items() if not np.ndim(value)}
 
     def or_as_before(self, named: dict[str, ColumnName] | None) -> Self:
         """Unless something is declared, take the columns that calibration named, where present."""
@@ -94,12 +99,14 @@ class Sample:
         found: State = {role: name for role, name in named.items() if name in present}
         return replace(self, **found)
 
+    def values(self, role: str, data: TableLike) -> Array:
+        """The time or the entity of each row of ``data``, as it was given."""
+        given = self.given[role]
+        return np.asarray(given) if np.ndim(given) else column_of(data, given)
+
     def origins(self, data: TableLike) -> Origins:
         """The time and the entity of each row of ``data``."""
-        found = {
-            role: value if np.ndim(value) else column_of(data, value)
-            for role, value in self._given.items()
-        }
+        found = {role: self.values(role, data) for role in self.given}
         for role, values in found.items():
             refuse_rows(pd.isna(values), f"The {role} is missing", "Fill in or remove those rows.")
         return Origins(as_instants(found["time"]) if "time" in found else None, found.get("entity"))
@@ -111,7 +118,7 @@ class Sample:
 
     def take(self, rows: Array) -> Self:
         """Some of the rows, which must be in memory."""
-        vectors = {role: value[rows] for role, value in self._given.items() if np.ndim(value)}
+        vectors = {role: value[rows] for role, value in self.given.items() if np.ndim(value)}
         return replace(self, rows=self.rows.local().take(rows), **vectors)
 
     def in_order_of_time(self) -> LocalRows:
@@ -122,7 +129,7 @@ class Sample:
 
     def split(self, size: int, seed: int) -> tuple[LocalRows, Self]:
         """About ``size`` rows to learn from, and the rest: other entities, or else later rows."""
-        if not self._given:
+        if not self.given:
             part, rest = self.rows.split(size, seed)
             return part, replace(self, rows=rest)
         if not isinstance(self.rows, LocalRows):
@@ -163,6 +170,15 @@ def as_instants(values: Array) -> Array:
     remedy = "Give numbers, dates, or text such as 2024-05-31."
     refuse_rows(column.isna().to_numpy(), "The time is not understood", remedy)
     return np.asarray(column.dt.as_unit("us").astype(np.int64))
+
+
+def date_range(values: Array) -> list[str] | None:
+    """The first and the last of some times as text, if they are dates."""
+    if pd.Series(values).infer_objects().dtype.kind in "fium":
+        return None
+    instants = as_instants(values[pd.notna(values)])
+    ends = pd.to_datetime([instants.min(), instants.max()], unit="us")
+    return [end.isoformat() for end in ends] if instants.dtype.kind == "i" else None
 
 
 def entity_weights(entities: Array, categories: Array) -> Array:

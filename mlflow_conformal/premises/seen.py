@@ -15,20 +15,20 @@ from sklearn.pipeline import Pipeline
 from mlflow_conformal.core.checks import generator
 from mlflow_conformal.core.types import Array, Estimator, TableLike
 from mlflow_conformal.inputs.table import take
-from mlflow_conformal.premises.evidence import UNCHECKED, Evidence
 from mlflow_conformal.premises.leaves import Leaves, read_leaves, trees_of
 from mlflow_conformal.premises.occupancy import occupancy
 from mlflow_conformal.premises.recall import recalled_rows, stored_rows
+from mlflow_conformal.premises.sign import UNCHECKED, Sign
 from mlflow_conformal.premises.thresholds import thresholds
 
-__all__ = ["Evidence", "training_evidence"]
+__all__ = ["Sign", "training_evidence"]
 
 # The second is drawn only if the first is too small a part of the training set.
 _SAMPLES = (2000, 10_000)
 _MEMBERS = 5
 
 
-def training_evidence(estimator: Estimator, X: TableLike, y: Array) -> Evidence:
+def training_evidence(estimator: Estimator, X: TableLike, y: Array) -> Sign:
     """Ask a fitted model whether it was trained on most of these rows.
 
     Parameters
@@ -43,11 +43,11 @@ def training_evidence(estimator: Estimator, X: TableLike, y: Array) -> Evidence:
 
     Returns
     -------
-    Evidence
+    Sign
         Fresh rows are taken for seen ones less than once in a thousand times, unless they are
         near copies of training rows, such as one more row of each patient.
     """
-    answers: list[Evidence] = []
+    answers: list[Sign] = []
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), suppress(Exception):
         for size in _SAMPLES:
             rows = generator(0, "seen rows").choice(len(y), min(len(y), size), replace=False)
@@ -58,10 +58,10 @@ def training_evidence(estimator: Estimator, X: TableLike, y: Array) -> Evidence:
                 answers.append(evidence)
             if not answers or len(y) <= size or any(answer.checked for answer in answers):
                 break
-    return Evidence(any(answer.checked for answer in answers), False, "")
+    return Sign(any(answer.checked for answer in answers), False, "")
 
 
-def _ask(model: Estimator, X: TableLike, y: Array) -> Iterator[Evidence]:
+def _ask(model: Estimator, X: TableLike, y: Array) -> Iterator[Sign]:
     """What the model and those inside it show, the surest test first."""
     with suppress(Exception):  # Any model may come, and one that cannot be read is merely opaque.
         if members := _inside(model, X, y):
@@ -80,12 +80,12 @@ def _ask(model: Estimator, X: TableLike, y: Array) -> Iterator[Evidence]:
             yield from _by_features(model, leaves, y)
 
 
-def _by_features(model: Estimator, leaves: Leaves, y: Array) -> Iterator[Evidence]:
+def _by_features(model: Estimator, leaves: Leaves, y: Array) -> Iterator[Sign]:
     """Tests that do not read the labels, which may therefore overrule them."""
     n_training = getattr(model, "_n_samples", leaves.n_training)  # A bag holds only some.
     found = thresholds(leaves, min(len(y) / n_training, 1))
     if found is None:
-        yield Evidence(True, False, "")
+        yield Sign(True, False, "")
         return
     for evidence in [found] if found.seen else [found, occupancy(leaves)]:
         yield UNCHECKED if evidence.seen and _overshoots(leaves, y) else evidence

@@ -11,15 +11,15 @@ import numpy as np
 from scipy import special
 
 from mlflow_conformal.core.types import Array
-from mlflow_conformal.premises.evidence import LEVEL, Evidence
 from mlflow_conformal.premises.leaves import Leaves
+from mlflow_conformal.premises.sign import LEVEL, Sign
 
 _COLUMNS = 24
 _LEAST_VALUES = 30
 _FLOAT32 = 1.2e-7
 
 
-def thresholds(leaves: Leaves, fraction: float) -> Evidence | None:
+def thresholds(leaves: Leaves, fraction: float) -> Sign | None:
     """Count the thresholds that the rows explain; None if no training rows give such counts."""
     if leaves.weighted:  # The fraction is then a guess.
         fraction = max(fraction, 0.2)
@@ -35,8 +35,8 @@ def thresholds(leaves: Leaves, fraction: float) -> Evidence | None:
     if uneven or ((too_many or too_few) and not leaves.weighted):
         return None
     if _at_least(found, by_chance) < LEVEL / 10:
-        return Evidence(True, True, "its trees' thresholds were made from their very values")
-    return Evidence(_at_least(if_seen[1:], by_chance[1:]) < LEVEL**2, False, "")
+        return Sign(True, True, "its trees' thresholds were made from their very values")
+    return Sign(_at_least(if_seen[1:], by_chance[1:]) < LEVEL**2, False, "")
 
 
 def _at_least(found: Array, expected: Array) -> Any:

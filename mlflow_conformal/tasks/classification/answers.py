@@ -160,6 +160,7 @@ class ClassAnswers(ConformalAnswers):
             groups,
             p_values,
             np.broadcast_to(self.unbounded_classes(), sets.shape)[own],
+            CLASS,
         )
 
     def judged_scores(self, y: Array) -> dict[str, Array]:

@@ -164,7 +164,7 @@ class RegressionAnswers(ConformalAnswers):
         scores = scorer.score._of(*at, y) if self.each is self.readings else None
         uniform = signed.at_most(self._tau)
         errors = uniform - 0.5, np.abs(uniform - 0.5)
-        return PValues(self.p_values(y), uniform, errors, scores, scorer.two_sided)
+        return PValues(self.p_values(y), uniform, errors, scores)
 
     def replay(self, y: Array, adapt: Adapt) -> StreamResult:
         plain = self.p_values(y)

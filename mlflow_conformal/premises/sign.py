@@ -5,7 +5,7 @@ from typing import NamedTuple
 LEVEL = 1e-4
 
 
-class Evidence(NamedTuple):
+class Sign(NamedTuple):
     """The answer of ``training_evidence``.
 
     Attributes
@@ -23,4 +23,4 @@ class Evidence(NamedTuple):
     reason: str
 
 
-UNCHECKED = Evidence(False, False, "")
+UNCHECKED = Sign(False, False, "")

@@ -1,0 +1,178 @@
+"""Judged rows, reduced to what tests of claims read. They can be stored and pooled."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from io import BytesIO
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.checks import generator
+from mlflow_conformal.core.contracts import Basis, Claim
+from mlflow_conformal.core.types import Array
+from mlflow_conformal.evaluation.observation import Evaluation
+from mlflow_conformal.evaluation.premises import errors_of, found_origins
+from mlflow_conformal.evaluation.validity import ALL, everyone
+from mlflow_conformal.inputs.fingerprints import reused
+from mlflow_conformal.premises.dependence import copies, sorted_by_label
+
+_BASIS = ("sample", "size", "loss")
+
+
+def digest(fingerprints: Array) -> str:
+    """A name for a set of rows, whatever their order."""
+    return hashlib.sha256(np.sort(fingerprints).tobytes()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What holds for all rows of some evidence.
+
+    Attributes
+    ----------
+    claims
+        Each one's bound, and the grouping within which it is promised.
+    requested
+        The groupings that the user named.
+    declared
+        Which of ``time``, ``entity`` and ``independent`` the user gave.
+    measured
+        Whether targets hardly ever tie, so that equal rows are one row.
+    dates
+        The first and the last, if the rows have any.
+    """
+
+    claims: dict[str, tuple[float, str | None]]
+    requested: list[str]
+    declared: list[str]
+    measured: bool = False
+    dates: list[str] | None = None
+    batch_id: str | None = None
+    checked: str | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A ``table`` of losses, groups and hashes, in order of time where that is known.
+
+    Its ``key`` tells a row without its target; its ``print`` has the target too.
+    """
+
+    table: pd.DataFrame
+    terms: Terms
+
+    @classmethod
+    def of(cls, evaluation: Evaluation) -> Self:
+        """The rows at the evaluation's first level, with copies once."""
+        sample, origins, y = evaluation.sample, found_origins(evaluation), evaluation.targets
+        declared = [*sample.given, *["independent"] * sample.independent]
+        key, prints = evaluation.features, evaluation.fingerprints
+        columns = {f"error/{n}": one.astype("f4") for n, one in enumerate(errors_of(evaluation))}
+        if origins.entity is not None:
+            columns["entity"] = pd.util.hash_array(Categories.of(origins.entity).labels())
+        if "time" in declared:
+            exact = pd.util.hash_array(np.asarray(origins.time, np.float64))
+            key = exact + (columns["entity"] if "entity" in declared else key)
+        for claim in evaluation.outcomes.claims:
+            about = np.ones(len(y), bool) if claim.where is None else claim.where
+            columns[f"wrong/{claim.name}"] = np.where(about, claim.loss, -1).astype(np.int8)
+            columns |= {f"{name}/{claim.name}": getattr(claim.basis, name) for name in _BASIS}
+        table = pd.DataFrame(columns | {"key": key, "print": prints})
+        for name, groups in evaluation.groupings.items():
+            table[f"group/{name}"] = pd.Categorical.from_codes(groups.codes, pd.Index(groups.names))
+        if origins.time is not None:
+            table = table.assign(time=origins.time).sort_values("time", kind="stable")
+        elif sorted_by_label(y):  # Errors follow such an order.
+            table = table.iloc[generator(0, "evidence").permutation(len(y))]
+        distinct = len(pd.unique(prints))
+        measured = len(pd.unique(y)) >= max(0.95 * distinct, 5)
+        if distinct < len(y) and not sample.independent:
+            # Rows whose features recur with other targets are a panel, in which all count.
+            alike = measured or distinct == len(pd.unique(evaluation.features))
+            rare = evaluation.predictor.calibration_.rows.nearly_distinct
+            if alike and (rare or copies(prints, y)):
+                table = table.drop_duplicates(["key", "print"])
+        claims = {one.name: (float(one.bound), one.within) for one in evaluation.outcomes.claims}
+        return cls(table, Terms(claims, [*evaluation.requested], declared, measured, origins.dates))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def to_bytes(self) -> bytes:
+        """As Parquet."""
+        table = self.table.copy(deep=False)
+        table.attrs = asdict(self.terms)
+        return bytes(table.to_parquet(index=False))
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        """The inverse of ``to_bytes``."""
+        table = pd.read_parquet(BytesIO(content))
+        terms, table.attrs = Terms(**table.attrs), {}
+        return cls(table, terms)
+
+    @property
+    def errors(self) -> Array:
+        """Series in which dependence would show, of shape ``(series, rows)``."""
+        return np.array([self.table[name] for name in self.table if name.startswith("error/")])
+
+    def repeats(self, keys: Array, prints: Array) -> Array:
+        """Mark the rows that are among earlier ones. A row's own target never decides that."""
+        own_keys, own_prints = self.table["key"].to_numpy(), self.table["print"].to_numpy()
+        if "time" in self.terms.declared:
+            return np.asarray(pd.Index(own_keys).isin(keys))
+        same = reused(prints, own_prints)
+        if self.terms.measured or not same.any():
+            return same
+        # Equal features are the same rows only if not one of them has a new target.
+        latest = ~pd.Index(keys).duplicated("last")
+        places = pd.Index(keys[latest]).get_indexer(own_keys)
+        return same & bool((prints[latest][places] == own_prints)[places >= 0].all())
+
+    def without(self, rows: Array) -> Self:
+        """The other rows."""
+        return replace(self, table=self.table[~rows]) if rows.any() else self
+
+    def beyond(self, other: Self) -> Self:
+        """The rows that ``other`` lacks."""
+        keys, prints = other.table["key"].to_numpy(), other.table["print"].to_numpy()
+        resent = digest(prints) == digest(self.table["print"].to_numpy())
+        return self.without(
+            self.repeats(keys, prints) | (resent and "time" not in self.terms.declared)
+        )
+
+    def pooled_with(self, earlier: Sequence[Self]) -> Self:
+        """Earlier rows and then these, each once."""
+        parts = [self]
+        for one in reversed(earlier):
+            for later in parts:
+                one = one.beyond(later)
+            parts.append(one)
+        table = pd.concat([one.table for one in parts[::-1]], ignore_index=True)
+        if any("entity" in one.table for one in parts):  # Without one, a row is its own entity.
+            table["entity"] = np.hstack(
+                [one.table.get("entity", one.table["key"]) for one in parts[::-1]]
+            )
+        if "time" in table and not table["time"].hasnans:
+            table = table.sort_values("time", kind="stable")
+        return replace(self, table=table)
+
+    def groups(self, name: str) -> Categories:
+        """A grouping. Earlier rows that lack it have the code −1."""
+        if name == ALL:
+            return everyone(len(self))
+        column = self.table[f"group/{name}"].astype("category")
+        return Categories(column.cat.codes.to_numpy(np.intp), column.cat.categories.tolist())
+
+    def claims(self) -> Iterator[tuple[Claim, str, Categories]]:
+        """Each claim overall, where it is promised, and in each requested grouping."""
+        for name, (bound, within) in self.terms.claims.items():
+            wrong = self.table[f"wrong/{name}"].to_numpy()
+            basis = Basis(*(self.table[f"{part}/{name}"].to_numpy() for part in _BASIS))
+            for grouping in (ALL, *filter(None, [within]), *self.terms.requested):
+                groups = self.groups(grouping)
+                where = (wrong >= 0) & (groups.codes >= 0)
+                yield Claim(name, wrong == 1, bound, where, within, basis), grouping, groups

@@ -1,0 +1,126 @@
+"""Files that belong to a version, and are only ever added.
+
+MLflow has no locks. So nothing here is overwritten: writers that start a journal at once each
+register a run under a tag of its own, and readers take the files of all those runs together.
+"""
+
+import re
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from fractions import Fraction
+from pathlib import Path
+from time import time_ns
+from typing import NamedTuple
+
+import mlflow
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from mlflow_conformal.core.checks import suffix
+from mlflow_conformal.lifecycle import tags
+from mlflow_conformal.lifecycle.runs import PREFIX, RunLog
+from mlflow_conformal.lifecycle.versions import unless_missing, uri_of
+
+
+class Entry(NamedTuple):
+    """A whole file. Entries sort in the order in which they count."""
+
+    path: str
+    run_id: str
+
+    @property
+    def name(self) -> str:
+        """What it was added as."""
+        return self.path.split("-", 2)[2].rsplit(".", 1 + (self.size is not None))[0]
+
+    @property
+    def size(self) -> int | None:
+        """The bytes that its writer meant it to have; format 1 does not say."""
+        found = re.search(r"\.(\d+)b\.\w+$", self.path)
+        return int(found[1]) if found else None
+
+
+class Journal:
+    """The files that a version has for one ``purpose`` at one level."""
+
+    def __init__(self, version: ModelVersion, purpose: str, level: Fraction) -> None:
+        self.version, self._purpose, self._level = version, purpose, level
+        self._client, self._tag = mlflow.MlflowClient(), f"{purpose}.{suffix(level)}"
+        self.run_ids: list[str] = []
+        self._find_runs()
+
+    def refresh(self) -> None:
+        """Find the runs that others have registered since."""
+        self.version = tags.reread(self.version)
+        self._find_runs()
+
+    def _find_runs(self) -> None:
+        own, created = tags.tag_key(f"{self._tag}.run."), self.version.creation_timestamp
+        for key, value in self.version.tags.items():
+            run_id, _, owner = value.partition(" ")
+            if (
+                not (key.startswith(own) or key == tags.tag_key(self._tag))
+                or run_id in self.run_ids
+            ):
+                continue
+            # The run may be gone, or in another tracking store. A copied version inherits tags.
+            run = unless_missing(self._client.get_run, run_id)
+            if run is not None and run.info.lifecycle_stage == "active":
+                subject = run.data.tags.get(f"{PREFIX}.monitors", "").partition(" at ")[0]
+                of_format_1 = subject == uri_of(self.version) or run.info.start_time >= created
+                if owner == str(created) if owner else of_format_1:
+                    self.run_ids = sorted([*self.run_ids, run_id])
+
+    def start(self, params: Mapping[str, object]) -> str:
+        """The id of the run to write to, which is made if there is none."""
+        if not self.run_ids:
+            self.refresh()
+        if not self.run_ids:
+            log = RunLog(self._new_run())
+            log.params({**params, "uri": uri_of(self.version), "confidence": float(self._level)})
+            self._client.set_terminated(log.run_id)
+            value = f"{log.run_id} {self.version.creation_timestamp}"
+            tags.set_tag(self.version, f"{self._tag}.run.{log.run_id[:8]}", value)
+            self.refresh()
+        return self.run_ids[0]
+
+    def _new_run(self) -> str:
+        version = self.version
+        name = f"{self._purpose} {version.name} v{version.version}"
+        about = {f"{PREFIX}.{self._purpose}s": f"{uri_of(version)} at {suffix(self._level)}%"}
+        with suppress(MlflowException):  # The version's own run or experiment may be gone.
+            experiment = self._client.get_run(version.run_id or "").info.experiment_id
+            return str(self._client.create_run(experiment, tags=about, run_name=name).info.run_id)
+        with mlflow.start_run(run_name=name, tags=about, nested=True) as run:
+            return str(run.info.run_id)
+
+    def entries(self, folder: str) -> list[Entry]:
+        """The files of a folder, but for those whose writing is unfinished or was cut short."""
+        found = [
+            (Entry(file.path, run_id), file.file_size)
+            for run_id in self.run_ids
+            for file in self._client.list_artifacts(run_id, folder)
+            if re.match(rf"{folder}/\d+-\d+-", file.path)
+        ]
+        return sorted(entry for entry, size in found if entry.size in (None, size))
+
+    def add(self, folder: str, number: int, name: str, extension: str, content: bytes) -> Entry:
+        """Store a file, which sorts by its ``number`` and then by its time."""
+        with tempfile.TemporaryDirectory() as local:
+            file = Path(local, f"{number:06d}-{time_ns()}-{name}.{len(content)}b.{extension}")
+            file.write_bytes(content)
+            self._client.log_artifact(self.run_ids[0], str(file), folder)
+        return Entry(f"{folder}/{file.name}", self.run_ids[0])
+
+    def params(self, entry: Entry) -> dict[str, str]:
+        """Those that a file's run was started with."""
+        params = self._client.get_run(entry.run_id).data.params
+        return {key.removeprefix(f"{PREFIX}."): value for key, value in params.items()}
+
+    def read(self, entry: Entry) -> bytes:
+        """A file's content."""
+        with tempfile.TemporaryDirectory() as local:
+            return Path(
+                self._client.download_artifacts(entry.run_id, entry.path, local)
+            ).read_bytes()

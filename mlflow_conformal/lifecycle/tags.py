@@ -1,0 +1,57 @@
+"""Our tags in the registry, spelt as the store demands."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import mlflow
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from mlflow_conformal.lifecycle.runs import PREFIX
+
+T = TypeVar("T")
+_LONGEST_VALUE = 500
+
+
+def on_unity_catalog() -> bool:
+    """Whether the registry is Databricks' Unity Catalog."""
+    return str(mlflow.get_registry_uri()).startswith("databricks-uc")
+
+
+def tag_key(name: str) -> str:
+    """The key of our tag ``name``."""
+    key = f"{PREFIX}.{name}"
+    return re.sub(r"[.,\-=/:]", "_", key) if on_unity_catalog() else key
+
+
+def tag(version: ModelVersion, name: str) -> str | None:
+    """The value of our tag, as it was when ``version`` was read."""
+    value: str | None = version.tags.get(tag_key(name))
+    return value
+
+
+def set_tag(version: ModelVersion, name: str, value: object) -> None:
+    """Write our tag."""
+    client, text = mlflow.MlflowClient(), str(value)[:_LONGEST_VALUE]
+    retried(
+        lambda: client.set_model_version_tag(
+            version.name, str(version.version), tag_key(name), text
+        )
+    )
+
+
+def reread(version: ModelVersion) -> ModelVersion:
+    """The version with its tags as they are now."""
+    return mlflow.MlflowClient().get_model_version(version.name, str(version.version))
+
+
+def retried(write: Callable[[], T]) -> T:
+    """Repeat a write that failed, as one does when another process adds the same key at once."""
+    for seconds in (0.05, 0.2, 0.5):
+        try:
+            return write()
+        except MlflowException:
+            time.sleep(seconds)
+    return write()
