@@ -114,7 +114,20 @@ class TestGate:
         for name, seed in (("rows.csv", 0), ("test.csv", 1)):
             X, y = forecasts(1000, seed)
             X.assign(y=y).to_csv(name, index=False)
-        cli(*"compare rows.csv --target y --model column:h --test test.csv --register m".split())
+        cli(
+            *[
+                "compare",
+                "rows.csv",
+                "--target",
+                "y",
+                "--model",
+                "column:h",
+                "--test",
+                "test.csv",
+                "--register",
+                "m",
+            ]
+        )
         assert "used for choosing it" in cli("promote", "models:/m/1", "test.csv", status=2).stderr
 
 
@@ -156,6 +169,33 @@ class TestMonitor:
             "Coverage in category 'north'"
             in mc.check(uri, X, y + 50 * (X["region"] == "north")).alarms
         )
+
+    @pytest.mark.parametrize("options", [{}, {"time": "day"}])
+    def test_a_table_of_few_distinct_rows_grows(self, options):
+        rng = np.random.default_rng(0)
+        p = rng.choice([0.1, 0.3, 0.6, 0.9], 4000)
+        table = pd.DataFrame({"p": p, "y": rng.random(4000) < p, "day": 1})
+        predictor = mc.ConformalClassifier(mc.Column("p")).calibrate(table[2000:], "y")
+        batches = table[:500], table[:600], table[300:700], table[700:1700]
+        history = watched(predictor, batches, **options).history
+        assert [line.rows for line in history.values()] == [500, 100, 100, 1000]
+
+    def test_another_declaration_counts_no_row_twice(self, store):
+        uri, (X, y) = register(plain()), gaussian(100, 1)
+        X = X.assign(t=range(100), e=range(100))
+        ways = [{"time": "t"}, {"time": "t", "entity": "e"}, {}]
+        assert [mc.check(uri, X, y, **way).counted for way in ways] == [100, 0, 0]
+        assert all("on 100 rows" in mc.promote(uri, X, y, **way).reasons[0] for way in ways)
+
+    def test_one_huge_entity_does_not_silence_it(self):
+        rng, customer = np.random.default_rng(0), np.maximum(np.arange(1000) // 4, 75)
+
+        def batch():
+            h = rng.normal(size=1000)
+            noise = np.where(customer == 75, rng.normal(size=1000), rng.normal(size=250)[customer])
+            return pd.DataFrame({"h": h, "customer_id": customer, "y": h + 1.4 * noise})
+
+        assert watched(plain(), [batch() for _ in range(4)]).alarms
 
     def test_a_late_fall_within_a_long_batch(self):
         X, y = gaussian(20_500, 1)

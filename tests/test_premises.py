@@ -201,7 +201,8 @@ class TestDependentRows:
         X, y = gaussian(15, 1)
         rows = np.repeat(np.arange(15), 200)
         decision = mc.gate(plain(), X.iloc[rows], y[rows], entity=rows)
-        assert (decision.outcome, len(decision.report)) == ("inconclusive", 15)
+        assert decision.outcome == "inconclusive"
+        assert "on 15 rows" in decision.reasons[0]
         decision = mc.gate(plain(), *autoregressive(1000, 1, 0.98), time=np.arange(1000))
         assert decision.outcome == "inconclusive"
 

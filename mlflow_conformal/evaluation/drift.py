@@ -17,6 +17,7 @@ from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.contracts import Claim
 from mlflow_conformal.core.types import Array, Numbers
 from mlflow_conformal.evaluation.evidence import Evidence
+from mlflow_conformal.evaluation.repeats import Hashes, repeats
 from mlflow_conformal.evaluation.units import Units, units_of
 from mlflow_conformal.evaluation.validity import ALL, SIGNIFICANCE, ClaimTest, subject
 
@@ -42,6 +43,7 @@ class Line(NamedTuple):
     start: str | None = None
     end: str | None = None
     checked: str | None = None
+    units: int | None = None
 
 
 def _asleep(wakings: Numbers) -> Array:
@@ -63,7 +65,7 @@ class Monitor:
         The log capital of each bet, how often new capital joined, and the share of false alarms.
     alarms
         The subjects that have alarmed.
-    errors, keys, prints
+    errors, hashes
         Those of the latest rows.
     """
 
@@ -74,8 +76,7 @@ class Monitor:
     wakings: Array = field(default_factory=lambda: np.zeros(0))
     shares: Array = field(default_factory=lambda: np.zeros(0))
     errors: Array = field(default_factory=lambda: np.zeros((1, 0), np.float32))
-    keys: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
-    prints: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
+    hashes: Array = field(default_factory=lambda: np.zeros((len(Hashes._fields), 0), np.uint64))
 
     def to_bytes(self) -> bytes:
         """As a NumPy archive without pickles."""
@@ -97,8 +98,11 @@ class Monitor:
         terms = batch.terms
         if name in self.history:
             return 0
-        if terms.batch_id is None or {"time", "entity"} <= set(terms.declared):
-            batch = batch.without(batch.repeats(self.keys, self.prints))
+        old = Hashes(*self.hashes)
+        if terms.batch_id is None:
+            batch = batch.without(repeats(old, batch.hashes, terms.measured))
+        else:
+            batch = batch.without(np.isin(batch.hashes.keys, old.keys[old.keys != 0]))
         if len(batch) == 0:
             return 0
         errors = batch.errors
@@ -107,11 +111,12 @@ class Monitor:
         ordered = "time" in terms.declared
         evidence = max(self._bet(*one, units, ordered, len(terms.claims)) for one in claims)
         self.errors = errors[:, -_REMEMBERED_ERRORS:]
-        self.keys = np.append(self.keys, batch.table["key"])[-REMEMBERED_ROWS:]
-        self.prints = np.append(self.prints, batch.table["print"])[-REMEMBERED_ROWS:]
+        self.hashes = np.hstack([self.hashes, batch.hashes])[:, -REMEMBERED_ROWS:]
         figures = len(batch), claims[0][0].rate, evidence, bool(self.alarms)
         start, end = terms.dates or (None, None)
-        self.history[name] = Line(*figures, terms.batch_id, start, end, terms.checked)
+        self.history[name] = Line(
+            *figures, terms.batch_id, start, end, terms.checked, int(units.codes.max()) + 1
+        )
         return len(batch)
 
     def _places(self, subjects: list[str], overall: float | None) -> Array:
@@ -166,11 +171,11 @@ def _log_gains(
     """
     group, unit, weight, mean = units.cells(claim, groups.codes)
     n_groups, rows = len(highest), len(units.codes)
-    whole = np.zeros(n_groups)
-    if units.length is None:
-        np.maximum.at(whole, group, weight)
-    else:
-        whole = np.bincount(group, weight, n_groups) * units.length / rows
+    whole: Array = np.bincount(group, weight, n_groups).astype(np.float64)
+    if units.length is not None:
+        whole *= units.length / rows
+    else:  # One huge entity counts as two usual ones, or it would drown the rest.
+        whole *= (1 if units.equal else 2) / np.maximum(np.bincount(group, None, n_groups), 1)
     # A part of a unit gets that power of the gain, which is fair by Jensen's inequality.
     power, rate = np.minimum(weight / whole[group], 1), highest[group, None]
     stakes = (_ODDS_OF_A_MISS - 1) / (1 - rate + _ODDS_OF_A_MISS * rate)

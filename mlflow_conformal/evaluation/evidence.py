@@ -15,8 +15,8 @@ from mlflow_conformal.core.contracts import Basis, Claim
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.evaluation.observation import Evaluation
 from mlflow_conformal.evaluation.premises import errors_of, found_origins
+from mlflow_conformal.evaluation.repeats import Hashes, repeats
 from mlflow_conformal.evaluation.validity import ALL, everyone
-from mlflow_conformal.inputs.fingerprints import reused
 from mlflow_conformal.premises.dependence import copies, sorted_by_label
 
 _BASIS = ("sample", "size", "loss")
@@ -56,10 +56,7 @@ class Terms:
 
 @dataclass(frozen=True)
 class Evidence:
-    """A ``table`` of losses, groups and hashes, in order of time where that is known.
-
-    Its ``key`` tells a row without its target; its ``print`` has the target too.
-    """
+    """A ``table`` of losses, groups and hashes, in order of time where that is known."""
 
     table: pd.DataFrame
     terms: Terms
@@ -69,18 +66,19 @@ class Evidence:
         """The rows at the evaluation's first level, with copies once."""
         sample, origins, y = evaluation.sample, found_origins(evaluation), evaluation.targets
         declared = [*sample.given, *["independent"] * sample.independent]
-        key, prints = evaluation.features, evaluation.fingerprints
+        prints, times = evaluation.fingerprints, np.zeros(len(y), np.uint64)
         columns = {f"error/{n}": one.astype("f4") for n, one in enumerate(errors_of(evaluation))}
         if origins.entity is not None:
             columns["entity"] = pd.util.hash_array(Categories.of(origins.entity).labels())
         if "time" in declared:
-            exact = pd.util.hash_array(np.asarray(origins.time, np.float64))
-            key = exact + (columns["entity"] if "entity" in declared else key)
+            times = pd.util.hash_array(np.asarray(origins.time, np.float64)) | np.uint64(1)
+        keys = times + columns["entity"] if {"time", "entity"} <= {*declared} else 0 * times
+        columns |= Hashes(evaluation.features, prints, times, keys)._asdict()
         for claim in evaluation.outcomes.claims:
             about = np.ones(len(y), bool) if claim.where is None else claim.where
             columns[f"wrong/{claim.name}"] = np.where(about, claim.loss, -1).astype(np.int8)
             columns |= {f"{name}/{claim.name}": getattr(claim.basis, name) for name in _BASIS}
-        table = pd.DataFrame(columns | {"key": key, "print": prints})
+        table = pd.DataFrame(columns)
         for name, groups in evaluation.groupings.items():
             table[f"group/{name}"] = pd.Categorical.from_codes(groups.codes, pd.Index(groups.names))
         if origins.time is not None:
@@ -94,7 +92,7 @@ class Evidence:
             alike = measured or distinct == len(pd.unique(evaluation.features))
             rare = evaluation.predictor.calibration_.rows.nearly_distinct
             if alike and (rare or copies(prints, y)):
-                table = table.drop_duplicates(["key", "print"])
+                table = table.drop_duplicates(["prints", "times", "keys"])
         claims = {one.name: (float(one.bound), one.within) for one in evaluation.outcomes.claims}
         return cls(table, Terms(claims, [*evaluation.requested], declared, measured, origins.dates))
 
@@ -119,18 +117,10 @@ class Evidence:
         """Series in which dependence would show, of shape ``(series, rows)``."""
         return np.array([self.table[name] for name in self.table if name.startswith("error/")])
 
-    def repeats(self, keys: Array, prints: Array) -> Array:
-        """Mark the rows that are among earlier ones. A row's own target never decides that."""
-        own_keys, own_prints = self.table["key"].to_numpy(), self.table["print"].to_numpy()
-        if "time" in self.terms.declared:
-            return np.asarray(pd.Index(own_keys).isin(keys))
-        same = reused(prints, own_prints)
-        if self.terms.measured or not same.any():
-            return same
-        # Equal features are the same rows only if not one of them has a new target.
-        latest = ~pd.Index(keys).duplicated("last")
-        places = pd.Index(keys[latest]).get_indexer(own_keys)
-        return same & bool((prints[latest][places] == own_prints)[places >= 0].all())
+    @property
+    def hashes(self) -> Hashes:
+        """What tells the rows apart."""
+        return Hashes(*(self.table[name].to_numpy() for name in Hashes._fields))
 
     def without(self, rows: Array) -> Self:
         """The other rows."""
@@ -138,23 +128,22 @@ class Evidence:
 
     def beyond(self, other: Self) -> Self:
         """The rows that ``other`` lacks."""
-        keys, prints = other.table["key"].to_numpy(), other.table["print"].to_numpy()
-        resent = digest(prints) == digest(self.table["print"].to_numpy())
-        return self.without(
-            self.repeats(keys, prints) | (resent and "time" not in self.terms.declared)
-        )
+        return self.without(repeats(other.hashes, self.hashes, self.terms.measured, whole=True))
 
     def pooled_with(self, earlier: Sequence[Self]) -> Self:
         """Earlier rows and then these, each once."""
         parts = [self]
         for one in reversed(earlier):
-            for later in parts:
-                one = one.beyond(later)
+            for place, later in enumerate(parts):
+                if "entity" in one.table and "entity" not in later.table:
+                    parts[place] = later.beyond(one)
+                else:
+                    one = one.beyond(later)
             parts.append(one)
         table = pd.concat([one.table for one in parts[::-1]], ignore_index=True)
         if any("entity" in one.table for one in parts):  # Without one, a row is its own entity.
             table["entity"] = np.hstack(
-                [one.table.get("entity", one.table["key"]) for one in parts[::-1]]
+                [one.table.get("entity", one.table["prints"]) for one in parts[::-1]]
             )
         if "time" in table and not table["time"].hasnans:
             table = table.sort_values("time", kind="stable")

@@ -169,6 +169,8 @@ def timeline(history: pd.DataFrame, claim: Claim, ax: Axes) -> Axes:
         ax.axvline(x[at], color=_GREY, lw=1)
         ax.text(x[at], 0.01, f" v{versions[at]}", transform=ax.get_xaxis_transform(), fontsize=8)
     if dated:
+        margin = max(np.ptp(x) / 20, np.timedelta64(1, "D"))
+        ax.set_xlim(x.min() - margin, x.max() + margin)
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
     elif history["batch"].notna().all():
         shown = slice(None, None, -(-len(x) // 12))
@@ -176,5 +178,5 @@ def timeline(history: pd.DataFrame, claim: Claim, ax: Axes) -> Axes:
         ax.set_xticks(x[shown], names, rotation=30, ha="right", fontsize=8)
         ax.set(xlabel="Batch")
     ax.yaxis.set_major_formatter(_percent)
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return ax

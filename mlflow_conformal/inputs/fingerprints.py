@@ -40,6 +40,13 @@ def with_column(hashes: Array, values: Array) -> Array:
     return _scramble(hashes + _hash_rows(values[:, None]))
 
 
+def runs_of(hashes: Array, length: int) -> Array:
+    """A hash of each run of so many consecutive rows, which must be a power of two."""
+    for step in 2 ** np.arange(length.bit_length() - 1):
+        hashes = _scramble(_scramble(hashes[:-step]) + hashes[step:])
+    return hashes
+
+
 def seed_for(prints: Array, seed: int, purpose: str) -> np.random.SeedSequence:
     """A seed that repeats for the same rows and differs for others, on any machine."""
     total = seed + int(prints.sum(dtype=np.uint64))

@@ -13,6 +13,7 @@ import pandas as pd
 
 from mlflow_conformal.evaluation.drift import ALARM_LEVEL, Monitor
 from mlflow_conformal.evaluation.evidence import Evidence, Terms
+from mlflow_conformal.evaluation.repeats import Hashes
 from mlflow_conformal.evaluation.validity import ALL, subject
 from mlflow_conformal.lifecycle.journal import Entry, Journal
 from mlflow_conformal.online.martingales import Mixture, SleeperStayer
@@ -64,11 +65,8 @@ def _add_format_1(monitor: Monitor, journal: Journal, entries: list[Entry], erro
     batches = {one.name: batches[one.name] for one in entries}
     params = journal.params(entries[0])
     for name, batch in batches.items():
-        columns = {
-            "key": batch["fingerprint"],
-            "print": batch["fingerprint"],
-            "error/0": batch["p"],
-        }
+        prints = batch["fingerprint"]
+        columns = Hashes(prints, prints, 0 * prints, 0 * prints)._asdict() | {"error/0": batch["p"]}
         table = pd.DataFrame(columns | {"wrong/coverage": (~batch["covered"]).astype(np.int8)})
         table[["sample/coverage", "size/coverage", "loss/coverage"]] = (
             0,

@@ -95,7 +95,8 @@ class Check(Displayed):
         """One row for each batch so far; for an alias, also those of its earlier holders.
 
         The columns are ``rows``, ``coverage``, ``evidence``, ``alarm``, the ``batch`` id, its
-        ``start`` and ``end`` dates, when it was ``checked``, and the ``version``.
+        ``start`` and ``end`` dates, when it was ``checked``, its independent ``units``, and the
+        ``version``.
         """
         return self._back(None)
 
@@ -124,6 +125,16 @@ class Check(Displayed):
         ]
         if repeated := len(self.report) - self.counted:
             reasons.append(f"{count(repeated)} had been checked before, and did not count again.")
+            if self.report.evaluation.requested:
+                reasons[-1] += " Groups that they were not checked in then are only reported."
+        elif (units := own["units"].iloc[-1]) < self.counted:
+            reasons.append(f"Its rows depend on each other, and count as {count(units, 'unit')}.")
+        vacuous = self.report.evaluation.outcomes.vacuous
+        if vacuous is not None and vacuous.mean() >= 0.01:
+            reasons.append(
+                f"{vacuous.mean():.1%} of its rows are covered only by being unbounded. Their "
+                "categories are unseen or too small."
+            )
         if self.alarm:
             more = len(self.alarms) - _MOST_SUBJECTS
             reasons += [f"{subject} has fallen." for subject in self.alarms[:_MOST_SUBJECTS]]
@@ -233,7 +244,9 @@ def _store(journal: Journal, evaluation: Evaluation, batch_id: str | None) -> En
     """Add the batch under a name that it would get again if it were sent again."""
     evidence, given = Evidence.of(evaluation), None if batch_id is None else str(batch_id)
     timed = "time" in evidence.terms.declared
-    name = digest(evidence.table["key"].to_numpy() if timed else evaluation.fingerprints)
+    name = digest(
+        evidence.hashes.prints + evidence.hashes.times if timed else evaluation.fingerprints
+    )
     rare = timed or evaluation.predictor.calibration_.rows.nearly_distinct
     if given or not (rare or len(evidence) >= _TELLING_ROWS):
         name += f"-{key_part(given or uuid.uuid4().hex)}"
