@@ -18,6 +18,7 @@ import psutil
 import mlflow_conformal as mc
 from benchmarks.problems import GivenProbabilities, N, features, forecasts, forest, probabilities
 from benchmarks.timing import header, row, timed
+from mlflow_conformal.core.parts import fresh
 
 _numbers = count()
 
@@ -50,7 +51,7 @@ def _lifecycle(n: int) -> dict[str, Callable[[], Any]]:
     mc.log_model(predictor, registered_model_name=name)
     served = mlflow.pyfunc.load_model(f"models:/{name}/1")
     return {
-        "`calibrate`, 500 trees with variance": lambda: predictor.fresh().calibrate(*calibration),
+        "`calibrate`, 500 trees with variance": lambda: fresh(predictor).calibrate(*calibration),
         "pyfunc `predict`": lambda: served.predict(test[0]),
         "`save_model`": lambda: mc.save_model(predictor, f"saved{next(_numbers)}"),
         "`load_model`": lambda: mc.load_model(f"models:/{name}/1"),
@@ -73,7 +74,7 @@ def _categories(n: int) -> dict[str, Callable[[], Any]]:
         *calibration
     )
     return {
-        "1,000 categories: `calibrate`": lambda: predictor.fresh().calibrate(*calibration),
+        "1,000 categories: `calibrate`": lambda: fresh(predictor).calibrate(*calibration),
         "1,000 categories: intervals": lambda: predictor.predict_interval(test[0]),
         "1,000 categories: report and its table": lambda: mc.evaluate(predictor, *test).groups,
     }
@@ -85,7 +86,7 @@ def _classes(n: int) -> dict[str, Callable[[], Any]]:
         GivenProbabilities().fit(test[0]), mondrian=mc.ByClass()
     ).calibrate(*calibration)
     return {
-        "1,000 classes, `ByClass`: `calibrate`": lambda: classifier.fresh().calibrate(*calibration),
+        "1,000 classes, `ByClass`: `calibrate`": lambda: fresh(classifier).calibrate(*calibration),
         "1,000 classes: sets": lambda: classifier.predict_set(test[0]),
         "1,000 classes: p-values": lambda: classifier.predict_p(test[0]),
         "1,000 classes: report and its table": lambda: mc.evaluate(classifier, *test).groups,

@@ -114,20 +114,8 @@ class TestGate:
         for name, seed in (("rows.csv", 0), ("test.csv", 1)):
             X, y = forecasts(1000, seed)
             X.assign(y=y).to_csv(name, index=False)
-        cli(
-            *[
-                "compare",
-                "rows.csv",
-                "--target",
-                "y",
-                "--model",
-                "column:h",
-                "--test",
-                "test.csv",
-                "--register",
-                "m",
-            ]
-        )
+        flags = "--target", "y", "--model", "column:h", "--test", "test.csv", "--register", "m"
+        cli("compare", "rows.csv", *flags)
         assert "used for choosing it" in cli("promote", "models:/m/1", "test.csv", status=2).stderr
 
 

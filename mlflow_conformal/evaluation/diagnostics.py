@@ -22,6 +22,8 @@ def size_stratified_coverage(covered: Array, sizes: Array, n_strata: int = _STRA
     Empty sets never cover, so they join the smallest sets that could.
     """
     ordered = np.sort(sizes)
+    if ordered[-1] <= ordered[0] * (1 + 1e-9):
+        return float(covered.mean())
     edges = np.unique(ordered[np.arange(1, n_strata) * len(sizes) // n_strata])
     # Widths that differ only by rounding share a stratum.
     strata = np.searchsorted(edges[edges > 0] * (1 + 1e-9), sizes)

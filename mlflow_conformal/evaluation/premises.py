@@ -19,13 +19,13 @@ from mlflow_conformal.premises.dependence import FEWEST_ROWS, Errors, stretches
 from mlflow_conformal.premises.exchangeable import Scored, exchangeability
 from mlflow_conformal.premises.sample import Origins, date_range
 
-_COMMON_TARGETS, _MOST_SCORES = 5, 10_000
+_COMMON_TARGETS, _MOST_SCORES = 5, 2_000
 # A share of the gap between two calibration scores, and a share of the rows.
 _NEAR, _MARGIN = 0.02, 0.15
 _REMEDY = "Evidence must come from rows that the model has never seen."
 
 
-def refuse_seen_rows(evaluation: Evaluation, whose: str = "") -> None:
+def refuse_seen_rows(evaluation: Evaluation, whose: str = "", by_scores: bool = True) -> None:
     """Raise if the rows were used to calibrate or train the predictor."""
     calibration, prints = evaluation.predictor.calibration_, evaluation.fingerprints
     records = {"calibration": calibration.rows, "choosing it": calibration.selection_rows}
@@ -33,7 +33,11 @@ def refuse_seen_rows(evaluation: Evaluation, whose: str = "") -> None:
         for use, record in records.items():
             if not record.count_among(prints)[0] or not _has_new_targets(evaluation, record):
                 record.refuse_reuse(prints, "test", use, _REMEDY)
-        if _repeats_scores(evaluation) and not _has_new_targets(evaluation, calibration.rows):
+        if (
+            by_scores
+            and _repeats_scores(evaluation)
+            and not _has_new_targets(evaluation, calibration.rows)
+        ):
             raise SeenRowsError(
                 "Many test rows have the very scores of calibration rows, so they were also used "
                 f"for calibration, perhaps before a file rounded them. {_REMEDY}"
@@ -59,7 +63,7 @@ def _repeats_scores(evaluation: Evaluation) -> bool:
     old, p_values = evaluation.predictor.calibration_.main_scores(), evaluation.outcomes.p_values
     if old is None or len(old) < 20 or p_values is None or p_values.scores is None:
         return False
-    old, new = np.sort(old), p_values.scores[:_MOST_SCORES]
+    old, new = np.sort(old), p_values.scores[:: -(-len(evaluation) // _MOST_SCORES)]
     above = np.clip(np.searchsorted(old, new), 1, len(old) - 1)
 
     def near(low: Array, score: Array, high: Array) -> Array:
@@ -74,7 +78,7 @@ def _repeats_scores(evaluation: Evaluation) -> bool:
 def warn_of_seen_rows(evaluation: Evaluation) -> None:
     """Like ``refuse_seen_rows``, for figures that decide nothing."""
     try:
-        refuse_seen_rows(evaluation)
+        refuse_seen_rows(evaluation, by_scores=False)
     except SeenRowsError as error:
         warnings.warn(str(error), stacklevel=3)
 

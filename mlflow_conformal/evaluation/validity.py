@@ -58,7 +58,8 @@ class ClaimTest:
         self.counted = self.rows = np.bincount(codes, minlength=len(groups.names))
         self.right: Array = np.bincount(codes[~loss], minlength=len(groups.names))
         samples = basis.sample.astype(np.intp) + 1
-        pairs = pd.factorize(codes * (samples.max(initial=0) + 1) + samples)[0]
+        pairs = codes * (samples.max(initial=0) + 1) + samples
+        pairs = pd.factorize(pairs)[0] if pairs.any() else pairs
         one_of_each = np.empty(pairs.max(initial=-1) + 1, np.intp)
         one_of_each[pairs] = np.arange(len(pairs))
         # For each pair of a group and a calibration sample that occurs:
