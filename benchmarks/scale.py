@@ -122,7 +122,7 @@ def _commands() -> None:
         "`--help`": "--help",
         "`calibrate`, 10,000 rows, with training": "calibrate small.csv --target y --register cli",
         "`calibrate`, 100,000 rows": "calibrate large.csv --target y",
-        "`compare`, 10,000 rows, seven variants": "compare small.csv --target y",
+        "`compare`, 10,000 rows, the default variants": "compare small.csv --target y",
         "`promote`, 10,000 rows": "promote models:/cli/1 new.csv",
         "`check`, 10,000 rows": "check models:/cli/1 newer.csv",
         "`recalibrate`, 10,000 rows": "recalibrate models:/cli/1 newer.csv",

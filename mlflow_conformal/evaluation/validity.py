@@ -20,7 +20,7 @@ _DOUBT = 2
 
 def everyone(rows: int) -> Categories:
     """The grouping with one group."""
-    return Categories(np.zeros(rows, np.intp), [ALL])
+    return Categories(np.broadcast_to(np.intp(0), rows), [ALL])
 
 
 def subject(claim: str, grouping: str, group: str) -> str:
@@ -57,14 +57,16 @@ class ClaimTest:
         assert basis is not None
         self.counted = self.rows = np.bincount(codes, minlength=len(groups.names))
         self.right: Array = np.bincount(codes[~loss], minlength=len(groups.names))
-        samples = basis.sample.astype(np.intp) + 1
-        pairs = codes * (samples.max(initial=0) + 1) + samples
-        pairs = pd.factorize(pairs)[0] if pairs.any() else pairs
-        one_of_each = np.empty(pairs.max(initial=-1) + 1, np.intp)
-        one_of_each[pairs] = np.arange(len(pairs))
+        width = int(basis.sample.max(initial=0)) + 2
+        pairs = codes.astype(np.intp) * width + basis.sample + 1  # Unseen categories are −1.
+        if len(groups.names) * width > len(pairs):
+            pairs = pd.factorize(pairs)[0]
+        sizes = np.bincount(pairs)
+        one_of_each = np.zeros(len(sizes), np.int32)
+        one_of_each[pairs] = np.arange(len(pairs), dtype=np.int32)
         # For each pair of a group and a calibration sample that occurs:
-        self._group, self.basis = take_rows((codes, basis), one_of_each)
-        self._shares = np.bincount(pairs) / self.rows[self._group]
+        self._group, self.basis = take_rows((codes, basis), one_of_each[sizes > 0])
+        self._shares = sizes[sizes > 0] / self.rows[self._group]
         if units is not None and units.length != 1:
             self.basis = replace(self.basis, size=self.basis.size / units.rows_worth_one)
             self._weigh(*units.cells(claim, groups.codes))
@@ -90,7 +92,7 @@ class ClaimTest:
         return np.asarray(self.right / np.where(self.rows, self.rows, np.nan))
 
     def _beta(self, expected: Array | None = None) -> tuple[Array, Array]:
-        means = 1 - self.basis.loss if expected is None else expected
+        means = 1 - self.basis.loss.astype(np.float64) if expected is None else expected
         variances = means * (1 - means) / (self.basis.size + 2)
         mean, variance = (
             np.bincount(self._group, values, len(self.rows))

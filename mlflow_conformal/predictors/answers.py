@@ -183,5 +183,8 @@ class ConformalAnswers(Answers):
         )
         if exact and calibration.scores.weights is None:
             expected = 1 - rank(level, calibration.scores.sizes, "upper") / (sizes + 1)
-        basis = (np.broadcast_to(v, len(self)) for v in (codes, sizes[codes], expected[codes]))
+        basis = (
+            np.broadcast_to(v, len(self))
+            for v in (codes, *np.array([sizes, expected], np.float32)[:, codes])
+        )
         return Claim("coverage", ~covered, error, None, within, Basis(*basis))

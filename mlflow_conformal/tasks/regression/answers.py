@@ -135,18 +135,20 @@ class RegressionAnswers(ConformalAnswers):
         return tally.p_value(tau, scorer.two_sided)
 
     def judge(self, y: Array) -> Outcomes:
+        diagnosed = self.request.diagnostics != "none"
+        # These need the most working memory, so they come while little else is held.
+        errors, p_values = (self._errors(y), self._own_p_values(y)) if diagnosed else ([], None)
         lower, upper, groups = self.lower, self.upper, self.groups()
         unbounded = np.broadcast_to(self.unbounded(), len(y))
         covered, within = (lower <= y) & (y <= upper), CATEGORY if groups else None
         costs = interval_score(lower, upper, y, self.request.confidence)
-        diagnosed = self.request.diagnostics != "none"
         return Outcomes(
             (self.coverage(covered, self.placement.codes, within),),
             Metric("interval_score", costs),
-            (Metric("unbounded_rate", unbounded), *(self._errors(y) if diagnosed else ())),
+            (Metric("unbounded_rate", unbounded), *errors),
             Metric("mean_width", upper - lower, "Interval width", median="median_width"),
             groups,
-            self._own_p_values(y) if diagnosed else None,
+            p_values,
             unbounded,
         )
 
@@ -160,11 +162,14 @@ class RegressionAnswers(ConformalAnswers):
 
     def _own_p_values(self, y: Array) -> PValues:
         at, scorer = self.location, self._scorer
-        signed = self.rankings["signed"].tally(signed_error, at[:2], y, self.placement)
+        uniform = (
+            self.rankings["signed"]
+            .tally(signed_error, at[:2], y, self.placement)
+            .at_most(self._tau)
+        )
+        plain, signed = self.p_values(y), uniform.astype(np.float32) - 0.5
         scores = scorer.score._of(*at, y) if self.each is self.readings else None
-        uniform = signed.at_most(self._tau)
-        errors = uniform - 0.5, np.abs(uniform - 0.5)
-        return PValues(self.p_values(y), uniform, errors, scores)
+        return PValues(plain, uniform, (signed, np.abs(signed)), scores)
 
     def replay(self, y: Array, adapt: Adapt) -> StreamResult:
         plain = self.p_values(y)
