@@ -73,7 +73,7 @@ def block_length(errors: Array) -> int:
         squares = (sums[2 * m :] - 2 * sums[m:-m] + sums[: -2 * m]) ** 2 / (2 * m)
         variance, freedom = squares.mean(), 1.3 * rows / m
         if m * m > rows:  # Here one change would move the mean of the squares.
-            variance, freedom = np.median(squares) / _MEDIAN_OF_A_SQUARE, 0.6 * rows / m
+            variance, freedom = np.median(squares) / _MEDIAN_OF_A_SQUARE, 0.45 * rows / m
         growth = variance / finest
         if growth > max(special.chdtri(freedom, _FALSE_FINDINGS) / freedom, _LEAST_GROWTH):
             # The second is the memory of an autoregression, which shows before the growth ends.
