@@ -26,7 +26,7 @@ def compiled(signature: str, **options: Any) -> Callable[[Callable[..., Any]], C
 
 
 def pieces(rows: int, size: int) -> list[slice]:
-    """Cut ``rows`` into runs of at most ``size``. No rows give one empty run."""
+    """Cut ``rows`` into pieces of at most ``size``. No rows give one empty piece."""
     size = max(size, 1)
     return [slice(start, min(start + size, rows)) for start in range(0, max(rows, 1), size)]
 
@@ -37,7 +37,7 @@ def _cores() -> int:
 
 
 def across_cores(work: Callable[[slice], T], rows: int, least: int, most: int) -> list[T]:
-    """Apply ``work`` to runs of at most ``most`` rows, on threads if each gets ``least``.
+    """Apply ``work`` to pieces of at most ``most`` rows, on threads if each gets ``least``.
 
     The threads end with the call, so a server that forks inherits none.
     """

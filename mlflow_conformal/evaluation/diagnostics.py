@@ -80,8 +80,8 @@ def worst_slab_coverage(
     cuts = np.arange(_STEPS + 1) * len(search) // _STEPS
     starts, stops = np.triu_indices(_STEPS + 1, least)
 
-    def worst(run: slice) -> Array:
-        order = np.argsort(directions[run] @ points.T, axis=1)
+    def worst(piece: slice) -> Array:
+        order = np.argsort(directions[piece] @ points.T, axis=1)
         sums = np.pad(hits[search][order].cumsum(axis=1), ((0, 0), (1, 0)))[:, cuts]
         rates = (sums[:, stops] - sums[:, starts]) / (cuts[stops] - cuts[starts])
         return np.stack([rates.min(axis=1), rates.argmin(axis=1)], axis=1)

@@ -94,7 +94,7 @@ class Reader:
         return table
 
     def chunks(self, path: Path) -> Iterator[pd.DataFrame]:
-        """The table in runs of rows, at least one, in bounded memory. Excel is read whole."""
+        """The table in pieces of rows, at least one, in bounded memory. Excel is read whole."""
         return self._tables(path, whole=False)
 
     def _tables(self, path: Path, whole: bool) -> Iterator[pd.DataFrame]:

@@ -79,8 +79,8 @@ def _hash_rows(block: TableLike) -> Array:
     if sparse.issparse(block):
         words = sparse.csr_array((_words(block.data), block.indices, block.indptr), block.shape)
         return np.asarray(words @ factors)
-    runs = pieces(rows, PIECE_CELLS // (8 * max(width, 1)))
-    return np.concatenate([np.einsum("ij,j->i", _words(block[run]), factors) for run in runs])
+    parts = pieces(rows, PIECE_CELLS // (8 * max(width, 1)))
+    return np.concatenate([np.einsum("ij,j->i", _words(block[piece]), factors) for piece in parts])
 
 
 def _words(values: Array) -> Array:

@@ -103,7 +103,7 @@ class Journal:
             for file in self._client.list_artifacts(run_id, folder)
             if re.match(rf"{folder}/\d+-\d+-", file.path)
         ]
-        return sorted(entry for entry, size in found if entry.size in (None, size))
+        return sorted(entry for entry, size in found if size is None or entry.size in (None, size))
 
     def add(self, folder: str, number: int, name: str, extension: str, content: bytes) -> Entry:
         """Store a file, which sorts by its ``number`` and then by its time."""

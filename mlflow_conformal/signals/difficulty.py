@@ -242,8 +242,8 @@ class KNNDifficulty(ScaledDifficulty, kind="knn_difficulty"):
     def measure(self, batch: Batch) -> Array:
         if len(batch) == 0:
             return np.zeros(0)
-        runs = pieces(len(batch), 16 * PIECE_CELLS // (self.rows_.shape[1] + self.k_**2))
-        return np.concatenate([self._of(take(batch.features, run)) for run in runs])
+        parts = pieces(len(batch), 16 * PIECE_CELLS // (self.rows_.shape[1] + self.k_**2))
+        return np.concatenate([self._of(take(batch.features, piece)) for piece in parts])
 
     def _of(self, features: TableLike) -> Any:
         queries = self.encoder_.transform(features)
