@@ -29,8 +29,8 @@ from mlflow_conformal.flavor.loading import load
 from mlflow_conformal.lifecycle.batches import BATCHES, replay
 from mlflow_conformal.lifecycle.journal import Entry, Journal
 from mlflow_conformal.lifecycle.moves import moves_of
-from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part
-from mlflow_conformal.lifecycle.tags import reread, retried, set_tag, tag, tag_key
+from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part, retried
+from mlflow_conformal.lifecycle.tags import reread, set_tag, tag, tag_key
 from mlflow_conformal.lifecycle.tracking import group_metrics
 from mlflow_conformal.lifecycle.versions import (
     alias_in,

@@ -9,17 +9,19 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import mlflow
 import pandas as pd
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
+from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.flavor.connection import require_server
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+T = TypeVar("T")
 PREFIX = "conformal"
 _LONGEST_PARAM = 500
 _LONGEST_NOTE = 4500
@@ -79,7 +81,7 @@ class RunLog:
         profile = json.dumps({"num_rows": rows})
         dataset = Dataset(context, digest, "code", '{"tags": {}}', profile=profile)
         inputs = [DatasetInput(dataset, [InputTag("mlflow.data.context", context)])]
-        self.client.log_inputs(self.run_id, inputs)
+        retried(lambda: self.client.log_inputs(self.run_id, inputs))
         return dataset
 
     def metrics(
@@ -131,3 +133,13 @@ def in_run(name: str, child: bool = False) -> Iterator[str]:
     else:
         with mlflow.start_run(run_name=name, nested=active is not None) as run:
             yield run.info.run_id
+
+
+def retried(write: Callable[[], T]) -> T:
+    """Repeat a write that failed, as one does when another process adds the same key at once."""
+    for seconds in (0.05, 0.2, 0.5):
+        try:
+            return write()
+        except MlflowException:
+            time.sleep(seconds)
+    return write()

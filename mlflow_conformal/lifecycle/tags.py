@@ -1,17 +1,12 @@
 """Our tags in the registry, spelt as the store demands."""
 
 import re
-import time
-from collections.abc import Callable
-from typing import TypeVar
 
 import mlflow
 from mlflow.entities.model_registry import ModelVersion
-from mlflow.exceptions import MlflowException
 
-from mlflow_conformal.lifecycle.runs import PREFIX
+from mlflow_conformal.lifecycle.runs import PREFIX, retried
 
-T = TypeVar("T")
 _LONGEST_VALUE = 500
 
 
@@ -45,13 +40,3 @@ def set_tag(version: ModelVersion, name: str, value: object) -> None:
 def reread(version: ModelVersion) -> ModelVersion:
     """The version with its tags as they are now."""
     return mlflow.MlflowClient().get_model_version(version.name, str(version.version))
-
-
-def retried(write: Callable[[], T]) -> T:
-    """Repeat a write that failed, as one does when another process adds the same key at once."""
-    for seconds in (0.05, 0.2, 0.5):
-        try:
-            return write()
-        except MlflowException:
-            time.sleep(seconds)
-    return write()
