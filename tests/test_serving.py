@@ -4,10 +4,12 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pytest
 import requests
+from packaging.version import Version
 from synthetic import house_model, houses
 
 import mlflow_conformal as mc
@@ -70,6 +72,9 @@ def test_every_format_and_batch_gives_the_local_answer(post, predictor):
         [post({"dataframe_records": [row]})[0] for row in records(rows)],
         [post(rows[i : i + 1].to_csv(index=False), "text/csv")[0] for i in range(len(rows))],
     ]
+    if Version(mlflow.__version__).release < (3, 19):  # No signature keeps CSV's 007 as text.
+        assert_refused(replies[2], "JSON strings")
+        del replies[4], replies[2]
     for reply in replies:
         assert reply == replies[0]
     assert [[row["lower"], row["upper"]] for row in replies[0]] == predictor.predict_interval(
@@ -112,8 +117,11 @@ def test_the_word_na_and_a_gap_are_never_taken_for_each_other(post, predictor):
         assert [row["prediction"] for row in reply] == predictor.predict(meant).tolist()
     for sent in (word, word[:1]):
         assert_refused(post(sent.to_csv(index=False), "text/csv"), "'code' is missing in 1 row, or")
-    # MLflow gives us this request as it gives the CSV one.
-    assert_refused(post({"dataframe_records": records(gap)}), "with '<NA>' for a value")
+    reply = post({"dataframe_records": records(gap)})
+    if reply[0] == 400:  # With pandas 3, MLflow gives us this request as it gives the CSV one.
+        assert_refused(reply, "with '<NA>' for a value")
+    else:
+        assert [row["prediction"] for row in reply] == predictor.predict(gap).tolist()
 
 
 class TestNumbersAndTimes:

@@ -69,7 +69,7 @@ class Repairs:
             X.attrs[SESSION_ZONES] = dict.fromkeys(self._zoned, zone)
         table = self.schema.read(X)
         for name in self._spelt:
-            if SPELT_GAP in (cells := table.source[name]).tolist():
+            if (cells := table.source[name]).astype(object).isin([SPELT_GAP]).any():
                 table = table.with_column(name, cells.astype(object).replace(SPELT_GAP, None))
         return table
 
