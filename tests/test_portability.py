@@ -92,6 +92,7 @@ def test_code_that_holds_our_internals_is_refused(tmp_path):
         mc.save_model(predictor, tmp_path / "model")
 
 
+@pytest.mark.xfail(version("mlflow").startswith("3.0."), reason="It merges lines across markers")
 def test_a_nested_models_requirements_are_kept_and_all_is_readable(tmp_path):
     inner = linear(tmp_path / "inner")
     for name, text in {
@@ -108,7 +109,6 @@ def test_a_nested_models_requirements_are_kept_and_all_is_readable(tmp_path):
     inner.chmod(0o700)
     mc.save_model(over(inner), model := tmp_path / "model")
     lines = (model / "requirements.txt").read_text().splitlines()
-    lines = [line for line in lines if not line.startswith("scikit-learn")]
     wheels = "./data/conformal/models/0/wheels"
     assert lines[-7:] == [
         "--extra-index-url https://example.invalid/simple",
