@@ -82,7 +82,7 @@ class Monitor:
         """As a NumPy archive without pickles."""
         arrays = {name: one for name, one in vars(self).items() if isinstance(one, np.ndarray)}
         rest = json.dumps({name: one for name, one in vars(self).items() if name not in arrays})
-        np.savez(file := BytesIO(), rest=rest.encode(), allow_pickle=False, **arrays)
+        np.savez(file := BytesIO(), rest=rest.encode(), **arrays)  # type: ignore[arg-type]
         return file.getvalue()
 
     @classmethod
