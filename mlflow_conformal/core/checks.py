@@ -35,7 +35,7 @@ def _exact(value: float) -> Fraction:
     return min(max(Fraction(value).limit_denominator(_FINEST), step), 1 - step)
 
 
-def suffix(level: Fraction) -> str:
+def suffix(level: Fraction | float) -> str:
     """A level in percent, as metric keys end: ``90`` or ``97.5``."""
     return f"{float(level * 100):.10g}"
 

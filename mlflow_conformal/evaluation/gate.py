@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mlflow_conformal.core.checks import as_amount, as_level, capped
+from mlflow_conformal.core.checks import as_amount, as_level, capped, suffix
 from mlflow_conformal.core.contracts import Claim, Request
 from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.core.types import Array, PerRow, TableLike
@@ -117,9 +117,8 @@ def _significance(look: int) -> float:
 
 
 def _floor(claim: Claim, tolerance: float | None) -> float:
-    allowed = float(claim.bound) / 2 if tolerance is None else as_amount(tolerance, "tolerance")
-    if tolerance is None:  # Half of the error rate, or of a rate that is smaller.
-        allowed = min(allowed, float(1 - claim.bound) / 2)
+    half = float(min(claim.bound, 1 - claim.bound)) / 2
+    allowed = half if tolerance is None else as_amount(tolerance, "tolerance")
     if allowed >= 1 - claim.bound:
         raise ConformalError(f"tolerance must be a small share, such as 0.05, not {allowed:g}.")
     return float(1 - claim.bound) - allowed
@@ -183,7 +182,7 @@ def gate(
     faults, notes = _vacuous_faults(own, max_unbounded), _weakest(own)
     for other in others:
         refuse_seen_rows(other, "the champion")
-        beaten, sentence = _judge_efficiency(own, other, margin)
+        beaten, sentence = _judge_efficiency(own, decision.evidence, other, margin)
         (faults if beaten else notes).append(sentence)
     if faults:
         return replace(
@@ -232,7 +231,7 @@ def _judge_claims(
         reasons = _listed(
             refuted.sort_values(["overall", "p"], ascending=[False, True]),
             lambda one: (
-                f", which refutes {100 * one.target:.10g}% (p = {one.p:.2g}). "
+                f", which refutes {suffix(one.target)}% (p = {one.p:.2g}). "
                 + remedies[int(one.named and not refuted["overall"].any())]
             ),
         )
@@ -310,13 +309,15 @@ def _vacuous_faults(evaluation: Evaluation, most: float) -> list[str]:
     ]
 
 
-def _judge_efficiency(own: Evaluation, champion: Evaluation, margin: float) -> tuple[bool, str]:
+def _judge_efficiency(
+    own: Evaluation, evidence: Evidence, champion: Evaluation, margin: float
+) -> tuple[bool, str]:
     """Whether the challenger is clearly less efficient, by a paired test, and a sentence on it."""
     if tested_claims(Evidence.of(champion))["refuted"].any():
         kept = f"{champion.claim.name} ({champion.claim.rate:.1%} overall)"
         return False, f"The champion's {kept} is refuted, so it sets no bar."
     new, old = capped(np.array([one.outcomes.cost.values for one in (own, champion)], np.float64))
-    units = units_of((evidence := Evidence.of(own)).table, evidence.terms.declared, evidence.errors)
+    units = units_of(evidence.table, evidence.terms.declared, evidence.errors)
 
     def clearly(excess: Array) -> bool:
         totals = np.bincount(units.codes, excess[evidence.table.index])

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Self
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from mlflow_conformal.core.checks import as_level, generator
 from mlflow_conformal.core.contracts import Basis, Claim, Outcomes, Request
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.parts import changed
-from mlflow_conformal.core.records import concatenate, take_rows
+from mlflow_conformal.core.records import concatenate
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.evaluation.grouping import Grouping, GroupsLike
 from mlflow_conformal.inputs.fingerprints import fingerprints, seed_for, with_column
@@ -53,11 +52,6 @@ class Evaluation:
 
     def __len__(self) -> int:
         return len(self.y)
-
-    def take(self, rows: Array | slice) -> Self:
-        """Some of the rows."""
-        own = self.origins, self.requested, self.by_level, self.y, self.features, self.fingerprints
-        return type(self)(self.predictor, self.sample, *take_rows(own, rows))
 
     @property
     def targets(self) -> Array:

@@ -31,7 +31,7 @@ def refuse_seen_rows(evaluation: Evaluation, whose: str = "", by_scores: bool = 
     records = {"calibration": calibration.rows, "choosing it": calibration.selection_rows}
     try:
         for use, record in records.items():
-            if not record.count_among(prints)[0] or not _has_new_targets(evaluation, record):
+            if record.count_among(prints)[0] and not _has_new_targets(evaluation, record):
                 record.refuse_reuse(prints, "test", use, _REMEDY)
         if (
             by_scores

@@ -150,7 +150,7 @@ class Report(Displayed):
             f"Guarantee: {self.predictor.guarantee.statement}",
             *(
                 f"{claim.name.capitalize()} is only {claim.rate:.1%} on these rows, clearly below "
-                f"the {100 * float(1 - claim.bound):.10g}% asked for."
+                f"the {suffix(1 - claim.bound)}% asked for."
                 for claim in self.evaluation.outcomes.claims
                 if ClaimTest(claim).p_values()[0] < _CLEARLY
             ),

@@ -61,8 +61,10 @@ def replay(journal: Journal, error: float, own: Entry | None = None) -> Replayed
 
 def _add_format_1(monitor: Monitor, journal: Journal, entries: list[Entry], error: float) -> None:
     """Bet on the misses of batches of format 1. Their lines keep the evidence that was reported."""
-    batches = {one.name: np.load(BytesIO(journal.read(one))) for one in entries[::-1]}
-    batches = {one.name: batches[one.name] for one in entries}
+    firsts: dict[str, Entry] = {}
+    for entry in entries:
+        firsts.setdefault(entry.name, entry)
+    batches = {name: np.load(BytesIO(journal.read(entry))) for name, entry in firsts.items()}
     params = journal.params(entries[0])
     for name, batch in batches.items():
         prints = batch["fingerprint"]

@@ -121,7 +121,7 @@ class Check(Displayed):
         reasons = [
             f"{what} is {claim.rate:.1%} on this batch of {count(len(self.report))}, and "
             f"{overall:.1%} on all {rows.sum():,} checked; "
-            f"{100 * float(1 - claim.bound):.10g}% was promised."
+            f"{suffix(1 - claim.bound)}% was promised."
         ]
         if repeated := len(self.report) - self.counted:
             reasons.append(f"{count(repeated)} had been checked before, and did not count again.")
