@@ -31,6 +31,7 @@ from .lifecycle.registry import promote as promote
 from .lifecycle.registry import rollback as rollback
 from .lifecycle.tracking import log_model as log_model
 from .lifecycle.tracking import log_report as log_report
+from .models.output import Output as Output
 from .online.growing import semi_online_p_values as semi_online_p_values
 from .online.martingales import Mixture as Mixture
 from .online.martingales import SimpleJumper as SimpleJumper
@@ -60,5 +61,7 @@ from .tasks.classification.predictor import ConformalClassifier as ConformalClas
 from .tasks.classification.scores import RAPS as RAPS
 from .tasks.classification.scores import SAPS as SAPS
 from .tasks.classification.scores import ClassScore as ClassScore
+from .tasks.probabilities.predictor import VennAbers as VennAbers
 from .tasks.regression.predictor import ConformalRegressor as ConformalRegressor
 from .tasks.regression.scores import RegressionScore as RegressionScore
+from .tasks.risk.predictor import RiskController as RiskController

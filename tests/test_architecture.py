@@ -31,6 +31,7 @@ LAYERS = [
     "files",
     "flavor",
     "lifecycle",
+    "endpoint",
     "cli",
 ]
 

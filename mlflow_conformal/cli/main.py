@@ -276,7 +276,11 @@ def check(**options: object) -> None:
     help="Add to the scores and keep the last N.  [default: replace]",
 )
 @click.option(
-    "--adapt", default=0.0, metavar="STEP", help="Adapt the level row by row; 0.005 is usual."
+    "--adapt",
+    default="0",
+    type=lambda text: text if text == "auto" else float(text),
+    metavar="auto|STEP",
+    help="Go through the rows in order as an adaptive stream.",
 )
 @click.option(
     "--population",
@@ -289,6 +293,33 @@ def check(**options: object) -> None:
 def recalibrate(**options: object) -> None:
     """Make a new version of URI from the labelled rows in DATA."""
     _run("operating.recalibrate", **options)
+
+
+@main.command()
+@click.argument("uri")
+@click.option("--key", multiple=True, metavar="COL", help="The request's column that labels name.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", default=5000, show_default=True, help="The port to listen on.")
+@click.option("--workers", default=1, type=click.IntRange(1), help="The number of processes.")
+@click.option("--record/--no-record", default=True, help="Whether to record the answers.")
+def serve(**options: object) -> None:
+    """Serve whichever version holds the alias in URI, and record its answers."""
+    _run("looping.serve", **options)
+
+
+@main.command()
+@click.argument("uri")
+@click.argument("labels", type=_FILE)
+@click.option("--target", metavar="COL", help="The label column.  [default: that of calibrate]")
+@click.option("--renew", is_flag=True, help="Then renew the live version, if it needs that.")
+@click.option("--entity", metavar="COL", help="The column of patients, shops or the like.")
+@click.option("--independent", is_flag=True, help="Declare the rows independent.")
+@_groups
+@_file_options
+@_json
+def feedback(**options: object) -> None:
+    """Judge the answers that URI served by the table LABELS, which has their key or answer_id."""
+    _run("looping.feedback", **options)
 
 
 @main.command()

@@ -214,6 +214,10 @@ class Answers:
         self.request = request
         vars(self).update(values)
 
+    def _record(self) -> dict[str, Array]:
+        """What an endpoint keeps, beside the fields, so that these can be judged later."""
+        return {name: one for name, one in vars(self).items() if isinstance(one, np.ndarray)}
+
 
 @dataclass(frozen=True)
 class Basis:

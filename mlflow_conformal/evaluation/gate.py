@@ -309,6 +309,14 @@ def _vacuous_faults(evaluation: Evaluation, most: float) -> list[str]:
     ]
 
 
+def clearly_positive(differences: Array, evidence: Evidence) -> bool:
+    """Whether a paired test, by the units of the ``evidence``, puts their mean above 0."""
+    units = units_of(evidence.table, evidence.terms.declared, evidence.errors)
+    totals = np.bincount(units.codes, differences[evidence.table.index])
+    error = totals.std(ddof=1) / np.sqrt(len(totals)) if len(totals) > 1 else np.inf
+    return bool(totals.mean() > special.stdtrit(max(len(totals) - 1, 1), 1 - SIGNIFICANCE) * error)
+
+
 def _judge_efficiency(
     own: Evaluation, evidence: Evidence, champion: Evaluation, margin: float
 ) -> tuple[bool, str]:
@@ -317,20 +325,11 @@ def _judge_efficiency(
         kept = f"{champion.claim.name} ({champion.claim.rate:.1%} overall)"
         return False, f"The champion's {kept} is refuted, so it sets no bar."
     new, old = capped(np.array([one.outcomes.cost.values for one in (own, champion)], np.float64))
-    units = units_of(evidence.table, evidence.terms.declared, evidence.errors)
-
-    def clearly(excess: Array) -> bool:
-        totals = np.bincount(units.codes, excess[evidence.table.index])
-        error = totals.std(ddof=1) / np.sqrt(len(totals)) if len(totals) > 1 else np.inf
-        return bool(
-            totals.mean() > special.stdtrit(max(len(totals) - 1, 1), 1 - SIGNIFICANCE) * error
-        )
-
     figures = (
         f"{own.outcomes.cost.words} is {new.mean():.4g} against the champion's {old.mean():.4g}"
     )
-    if clearly(new - old - margin * np.abs(old)):
+    if clearly_positive(new - old - margin * np.abs(old), evidence):
         return True, f"Its {figures}: clearly more than {margin:.0%} worse. Keep the champion."
-    if clearly(old - new):
+    if clearly_positive(old - new, evidence):
         return False, f"Its {figures}: {(old - new).mean() / abs(old.mean()):.0%} better."
     return False, f"Its {figures}: not clearly worse."

@@ -137,23 +137,21 @@ def observe(
     requested = grouping.finish(values)
     # A copy, so that calibrating the predictor again does not change what was measured.
     return [
-        Evaluation(changed(one), sample, origins, requested, _completed(by_level, one), *rest)
+        Evaluation(changed(one), sample, origins, requested, completed(by_level, one), *rest)
         for one, (by_level, *rest) in zip(predictors, judged, strict=True)
     ]
 
 
-def _completed(
-    by_level: dict[Fraction, Outcomes], predictor: Predictor
-) -> dict[Fraction, Outcomes]:
+def completed(by_level: dict[Fraction, Outcomes], predictor: Predictor) -> dict[Fraction, Outcomes]:
     """Fill in what a task left out."""
 
     def based(claim: Claim) -> Claim:
         size = len(predictor.calibration_) * (1 if claim.where is None else claim.where.mean())
-        whole = (np.broadcast_to(value, len(claim.loss)) for value in (0, size, float(claim.bound)))
-        return replace(claim, basis=claim.basis or Basis(*whole))
+        parts = (np.broadcast_to(value, len(claim.loss)) for value in (0, size, float(claim.bound)))
+        return replace(claim, basis=claim.basis or Basis(*parts))
 
-    def completed(one: Outcomes) -> Outcomes:
+    def whole(one: Outcomes) -> Outcomes:
         vacuous = ~np.isfinite(one.cost.values) if one.vacuous is None else one.vacuous
         return replace(one, claims=tuple(map(based, one.claims)), vacuous=vacuous)
 
-    return {level: completed(one) for level, one in by_level.items()}
+    return {level: whole(one) for level, one in by_level.items()}

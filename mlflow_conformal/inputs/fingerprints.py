@@ -109,11 +109,13 @@ def reused(old: Array, new: Array) -> Array:
     A table's ordinary duplicates fall within either sample as readily as across the two. Reused
     rows fall only across.
     """
-    shared = np.asarray(pd.Index(new).isin(old))
+    shared = np.asarray(pd.Index(new).isin(old[pd.Index(old).isin(new)]))  # Hashes only the new.
     if not shared.any():
         return shared
-    if nearly_distinct(old):  # Then repeats among the new rows are copies, and hide nothing.
-        new = pd.unique(new)
+    # Duplicates grow with the rows. Far more of them than the old rows foretell are copies.
+    foretold = (len(old) - len(pd.unique(old)) + 1) * (len(new) / len(old)) ** 2
+    if nearly_distinct(old) and len(new) - len(once := pd.unique(new)) > 3 * foretold:
+        new = once
     codes, distinct = pd.factorize(np.concatenate([old, new]))
     in_old = np.bincount(codes[: len(old)], minlength=len(distinct))
     in_new = np.bincount(codes[len(old) :], minlength=len(distinct))

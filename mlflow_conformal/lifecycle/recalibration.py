@@ -10,6 +10,7 @@ from mlflow_conformal.flavor.loading import load
 from mlflow_conformal.lifecycle.runs import as_params, in_run
 from mlflow_conformal.lifecycle.tracking import log_model
 from mlflow_conformal.lifecycle.versions import find_version, uri_of
+from mlflow_conformal.online.course import Adaptation
 from mlflow_conformal.online.stream import Stream
 from mlflow_conformal.predictors.base import Predictor
 from mlflow_conformal.premises.sample import Sample
@@ -20,7 +21,7 @@ def recalibrate(
     X: TableLike,
     y: PerRow,
     window: int | None = None,
-    adapt: float = 0.0,
+    adapt: Adaptation = 0.0,
     registered_model_name: str | None = None,
     time: PerRow = None,
     entity: PerRow = None,
@@ -38,8 +39,8 @@ def recalibrate(
         As for `evaluate`: recent labelled rows.
     window : int, optional
         Add the new scores to the old and keep this many of the latest, instead of replacing them.
-    adapt : float, default=0
-        Go through the rows in their order as a `Stream` with this step, and log its final state.
+    adapt : "auto" or float, default=0
+        Go through the rows in their order as a `Stream` that adapts so, and log its final state.
     registered_model_name : str, optional
         By default the parent's name, if it is a registered version.
     time, entity, independent, unseen, population
@@ -65,7 +66,7 @@ def recalibrate(
         sample = sample.or_as_before(parent.predictor.calibration_.sample_columns)
         stream.predictor.calibration_.require_extensible("A stream", sample)
         rows = sample.in_order_of_time()
-        stream.run(rows.data, rows.y, unseen)
+        stream.run(rows.data, rows.y, unseen=unseen)
         predictor: Predictor = stream.predictor
     else:
         predictor = parent.predictor.recalibrated(

@@ -1,6 +1,7 @@
 """A calibration table that each row sees as it stood when that row arrived."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from mlflow_conformal.core.checks import as_finite_vector
 from mlflow_conformal.core.types import Array, Codes, Numbers, Seed
 from mlflow_conformal.inputs.fingerprints import uniform_draws
+from mlflow_conformal.online.turns import Turns
 from mlflow_conformal.ranking.integrals import crps_of_points
 from mlflow_conformal.ranking.segments import Segments, sorting
 from mlflow_conformal.ranking.split import (
@@ -25,35 +27,51 @@ from mlflow_conformal.ranking.split import (
 class GrowingRanking(Ranking):
     """The predict, observe, append loop, for all of a batch's rows at once.
 
-    ``scores`` and ``codes`` are in order of arrival. The last ``new`` of them are the test rows,
-    and each is ranked among the ``window`` rows before it.
+    ``scores`` are in order of arrival, and ``table`` has those before the new ones in order of
+    size. Only the rows that come or go are sorted, so one new row costs little.
     """
 
-    def __init__(self, scores: Array, codes: Array, new: int, window: int | None = None) -> None:
-        self._scores, self._first = scores, len(scores) - new
-        self._window = window or len(scores)
-        self._order = sorting(scores, codes)
-        self._segments = Segments(
-            scores[self._order], np.bincount(codes, minlength=codes.max(initial=0) + 2)
-        )
-        self._slots = np.empty(len(scores), np.int64)
-        self._slots[self._order] = np.arange(len(scores))
+    def __init__(self, table: Segments, scores: Array, turns: Turns) -> None:
+        self._turns, first = turns, len(scores) - turns.new
+        self._segments = table.merged(scores[first:], turns.codes[first:])
+        own, codes = scores[turns.changing], turns.codes[turns.changing]
+        order = sorting(own, codes)
+        own, codes, steps = own[order], codes[order], np.arange(len(order))
+        places = self._segments.starts[codes] + self._segments.count(own, codes, "left")
+        # Equal scores take the places of their run one after the other.
+        self._slots = steps + np.maximum.accumulate(places - steps)
+        self._enter, self._leave = turns.enter[order], turns.leave[order]
+        self._latest: tuple[Any, Any] = None, None
+
+    @property
+    def table_after(self) -> Segments:
+        """The sorted scores that later rows can still see."""
+        return self._segments.without(self._slots[self._leave <= self._turns.new])
+
+    @cached_property
+    def _events(self) -> Array:
+        turns, size = np.append(self._enter, self._leave), len(self._slots)
+        due = np.flatnonzero(turns < self._turns.new)
+        due = due[np.argsort(turns[due])]
+        return np.column_stack([turns[due], due % max(size, 1), np.where(due < size, -1, 1)])
 
     def _ask(self, questions: Any, select: bool = False) -> Array:
         from mlflow_conformal.online.kernels import replay
 
-        rows = len(self._scores) - self._first
-        shape = (rows, *np.shape(questions)[1:])
+        shape = (self._turns.new, *np.shape(questions)[1:])
         lines = np.array(np.broadcast_to(questions, shape), np.int64, order="C")
-        lines = lines.reshape(rows, int(np.prod(shape[1:])))
-        return np.asarray(replay(self._slots, self._window, lines, select).reshape(shape))
+        lines = lines.reshape(shape[0], int(np.prod(shape[1:])))
+        return np.asarray(replay(self._slots, self._events, lines, select).reshape(shape))
 
     def _span(self, codes: Codes) -> tuple[Any, Array, Array]:
         """Codes that the table knows; the kept rows before each row's category, and those in it."""
-        codes = np.minimum(codes, len(self._segments.sizes) - 1)
-        starts = self._segments.starts[codes]
-        before = self._ask(starts)
-        return codes, before, self._ask(starts + self._segments.sizes[codes]) - before
+        if self._latest[0] is not codes:
+            known = np.minimum(codes, len(self._segments.sizes) - 1)
+            starts = self._segments.starts[known]
+            before = self._ask(starts)
+            sizes = self._ask(starts + self._segments.sizes[known]) - before
+            self._latest = codes, (known, before, sizes)
+        return self._latest[1]  # type: ignore[no-any-return]
 
     def sizes_at(self, rows: Placement) -> Array:
         return self._span(rows.codes)[2]
@@ -71,16 +89,16 @@ class GrowingRanking(Ranking):
     def threshold(self, level: Level, side: Side, rows: Placement) -> Array:
         _, before, sizes = self._span(rows.codes)
         ranks = rank(level, sizes, side)
-        slots = np.minimum(self._ask(before + ranks - 1, select=True), len(self._scores) - 1)
-        found = self._scores[self._order[slots]]
+        found = self._segments.values.take(self._ask(before + ranks - 1, select=True), mode="clip")
         return np.where(ranks > sizes, np.inf, np.where(ranks < 1, -np.inf, found))
 
     def points(self, center: Array, unit: Any, row: int, code: int) -> Array:
         """One row's points, in ascending order."""
-        arrivals = self._order[self._segments.starts[code] :][: self._segments.sizes[code]]
-        now = self._first + row
-        kept = arrivals[(now - self._window <= arrivals) & (arrivals < now)]
-        return np.asarray(center[row] + self._scores[kept] * (unit[row] if np.ndim(unit) else unit))
+        start, size = self._segments.starts[code], self._segments.sizes[code]
+        own = slice(*np.searchsorted(self._slots, [start, start + size]))
+        absent = self._slots[own][(row < self._enter[own]) | (self._leave[own] <= row)]
+        scores = np.delete(self._segments.values[start : start + size], absent - start)
+        return np.asarray(center[row] + scores * (unit[row] if np.ndim(unit) else unit))
 
     def _each(self, center: Array, unit: Any, bounds: Bounds, rows: Placement) -> Any:
         for row, code in enumerate(np.broadcast_to(rows.codes, len(center))):
@@ -96,14 +114,6 @@ class GrowingRanking(Ranking):
     ) -> Array:
         """The CRPS of each row's points, clipped to ``bounds``; NaN where there are none."""
         return np.array(list(map(crps_of_points, self._each(center, unit, bounds, rows), y)))
-
-
-def tally_in_turn(scores: Array, codes: Array, new: int) -> Tally:
-    """Rank each of the last ``new`` scores among the earlier ones of its category."""
-    own = slice(len(scores) - new, None)
-    return GrowingRanking(scores, codes, new).tally(
-        np.asarray, [], scores[own], Placement(codes[own])
-    )
 
 
 def semi_online_p_values(
@@ -135,7 +145,9 @@ def semi_online_p_values(
     array([ True,  True,  True,  True])
     """
     both = np.concatenate([as_finite_vector(s, "The score", len(s)) for s in (calibration, scores)])
-    tally = tally_in_turn(both, np.zeros(len(both), np.intp), len(scores))
+    codes, old = np.zeros(len(both), np.intp), slice(len(calibration))
+    ranking = GrowingRanking(Segments.of(both[old], codes[old]), both, Turns.of(codes, len(scores)))
+    tally = ranking.tally(np.asarray, [], both[len(calibration) :], Placement())
     turns = np.arange(len(calibration), len(both), dtype=np.uint64)
     keys = both[len(calibration) :].view(np.uint64) + turns
     return np.asarray(tally.at_least(uniform_draws(random_state, lambda: keys, (1, len(keys)))[0]))

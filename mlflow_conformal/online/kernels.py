@@ -6,34 +6,72 @@ from mlflow_conformal.core.threads import compiled
 from mlflow_conformal.core.types import Array
 
 
-@compiled("int64[:, ::1](int64[::1], int64, int64[:, ::1], boolean)")
-def replay(slots: Array, window: int, questions: Array, select: bool) -> Array:
-    """Add rows in order of arrival, keeping the last ``window``, and answer questions in between.
+@compiled("int64[:, ::1](int64[::1], int64[:, ::1], int64[:, ::1], boolean)")
+def replay(slots: Array, events: Array, questions: Array, select: bool) -> Array:
+    """Answer a line of questions at each turn, about a sorted table from which rows come and go.
 
-    ``slots`` are the rows' places in sorted order. The last rows each have a line of questions,
-    answered before the row is added: how many kept rows lie before a place; or, to ``select``,
-    the place of the kept row that has so many before it. A Fenwick tree holds the counts.
+    ``slots`` are the ascending places of those rows, which start absent. An event is a turn, a
+    position in ``slots`` and a change of absence. A question is how many rows are present before a
+    place; or, to ``select``, the place of the row that has so many before it.
     """
-    size, first = len(slots), len(slots) - len(questions)
-    tree, answers = np.zeros(size + 1, np.int32), np.empty_like(questions)
-    top = 1 << int(np.log2(size + 1))
-    for row in range(max(first - window, 0), size):
-        for column in range(questions.shape[1] if row >= first else 0):
-            left, answer, step = questions[row - first, column], 0, top
-            while select and step:
-                if answer + step <= size:
-                    passed = tree[answer + step] <= left
-                    left, answer = left - passed * tree[answer + step], answer + passed * step
+    size, done, answers = len(slots), 0, np.empty_like(questions)
+    top, positions = 1 << int(np.log2(size + 1)), np.arange(size + 1)
+    absent = (positions & -positions).astype(np.int32)  # A Fenwick tree of ones.
+    for turn in range(len(questions)):
+        while done < len(events) and events[done, 0] <= turn:
+            at = events[done, 1] + 1
+            while at <= size:
+                absent[at] += events[done, 2]
+                at += at & -at
+            done += 1
+        for column in range(questions.shape[1]):
+            asked, at, gaps, step = questions[turn, column], 0, 0, top
+            while step:
+                if at + step <= size:
+                    more = absent[at + step]
+                    passed = slots[at + step - 1] < asked + select * (gaps + more)
+                    at, gaps = at + passed * step, gaps + passed * more
                 step >>= 1
-            while not select and left:
-                answer, left = answer + tree[left], left & (left - 1)
-            answers[row - first, column] = answer
-        for changed, change in ((row, 1), (row - window, -1)):
-            place = slots[changed] + 1 if changed >= max(first - window, 0) else size + 1
-            while place <= size:
-                tree[place] += change
-                place += place & -place
+            answers[turn, column] = asked + gaps if select else asked - gaps
     return answers
+
+
+@compiled(
+    "float64[:, ::1](float64[::1], int64[::1], float64[::1], float64[::1], int64[:, ::1], int64, "
+    "float64, float64, float64, float64, float64)"
+)
+def steer(
+    values: Array,
+    codes: Array,
+    missed: Array,
+    needed: Array,
+    asked: Array,
+    delay: int,
+    error: float,
+    step: float,
+    patience: float,
+    lowest: float,
+    highest: float,
+) -> Array:
+    """See `Control.steer`. The rows that were waiting come first in ``codes`` and ``missed``."""
+    first, known, seen = len(codes) - len(needed), 0, np.empty(asked.shape)
+    waiting = np.bincount(codes[:first], minlength=len(values))
+    for row in range(first, len(codes) + 1):
+        while known <= row - delay:
+            code = codes[known]
+            size = step / (waiting[code] + patience) if patience else step
+            if not np.isnan(missed[known]):
+                moved = values[code] + size * (missed[known] - error)
+                values[code] = min(max(moved, lowest), highest)
+            waiting[code] -= 1
+            known += 1
+        if row < len(codes):
+            for column, code in enumerate(asked[row - first]):
+                seen[row - first, column] = values[code]
+            need = needed[row - first]
+            missed[row] = need if np.isnan(need) else values[codes[row]] <= need
+            waiting[codes[row]] += 1
+    return seen
 
 
 @compiled("float64[::1](float64[::1], float64[::1], float64)")

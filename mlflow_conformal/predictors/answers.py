@@ -1,9 +1,11 @@
 """What the answers of the conformal tasks share. Each is worked out when it is first read."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -12,12 +14,14 @@ from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.contracts import Answers, Basis, Claim, Field, Outcomes, Request
 from mlflow_conformal.core.errors import UnboundedWarning, count
 from mlflow_conformal.core.guarantee import Guarantee
+from mlflow_conformal.core.parts import State
 from mlflow_conformal.core.types import Array, Codes
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.predictors.conformal_calibration import ConformalCalibration
 from mlflow_conformal.predictors.members import Readings
 from mlflow_conformal.ranking.distribution import Distribution
-from mlflow_conformal.ranking.split import Level, rank
+from mlflow_conformal.ranking.split import Level, Placement, Ranking, rank
+from mlflow_conformal.ranking.tracker import STEADY
 
 SHARED_FIELDS = (
     Field("confidence"),
@@ -26,6 +30,7 @@ SHARED_FIELDS = (
     Field("calibration_id", str),
 )
 CATEGORY = "category"
+_READING = "reading/"
 _STATUSES = np.array(["ok", "unbounded", "unseen_category", "empty"], dtype=object)
 
 
@@ -40,7 +45,7 @@ class StreamResult:
     p_values : ndarray of shape (n,)
         The label's semi-online p-value.
     levels : ndarray of shape (n,)
-        The confidence level in force, which ``adapt`` moves.
+        The confidence level in force, which a step ``adapt`` moves.
     intervals : ndarray of shape (n, 2), optional
         A regressor's intervals.
     distribution : Distribution, optional
@@ -80,7 +85,7 @@ class ConformalAnswers(Answers):
     ----------
     readings, each
         Those of the members' mean, and for CV+ those of each member.
-    rankings, placement, levels
+    rankings, placement, levels, tracked
         A stream puts its own in place of the calibration set's.
     """
 
@@ -95,13 +100,46 @@ class ConformalAnswers(Answers):
         each = pooled or calibration.readings(table)
         self.readings = pooled or calibration.members.pooled(each)
         self.each = self.readings if calibration.scores.held_out_by is None else each
-        self.rankings = calibration.scores.rankings
         self.placement = calibration.scores.place(self.readings)
         self.levels: Level | None = None
         self.identify: Callable[[], str] = str  # Hashing a large model waits until it is needed.
 
+    @classmethod
+    def from_record(
+        cls, calibration: ConformalCalibration, record: Mapping[str, Array], request: Request
+    ) -> Self:
+        """What ``calibration`` answers to rows whose readings an endpoint recorded."""
+        slots: State = {k.removeprefix(_READING): v for k, v in record.items() if _READING in k}
+        if "mondrian" in slots:
+            slots["mondrian"] = Categories.of(slots["mondrian"])
+        table = Table(np.empty((len(slots["output"]), 0)), calibration.schema)
+        return cls(calibration, table, request, Readings(**slots))
+
+    def _record(self) -> dict[str, Array]:
+        return {
+            _READING + slot: values.labels() if isinstance(values, Categories) else values
+            for slot, values in vars(self.readings).items()
+            if values is not None
+        }
+
     def __len__(self) -> int:
         return len(self.table)
+
+    @cached_property
+    def rankings(self) -> dict[str, Ranking]:
+        """One for each score."""
+        return self.calibration.scores.rankings
+
+    @cached_property
+    def tracked(self) -> tuple[str, Array, Array] | None:
+        """Once a stream has adapted: a ranking's name, and the signed scores' centre and spread."""
+        if not (trackers := self.calibration.scores.trackers):
+            return None
+        return STEADY, *trackers[STEADY].expected(self.placement.codes, self.readings.output)
+
+    def as_served(self, reply: Mapping[str, Array]) -> None:
+        """Take over the fields that decide whether a target is covered."""
+        raise NotImplementedError
 
     def judge(self, y: Array) -> Outcomes:
         """Compare with checked targets."""
@@ -125,9 +163,16 @@ class ConformalAnswers(Answers):
 
     def level(self, codes: Codes) -> Level:
         """The level at which these categories' rankings are read."""
-        if self.levels is not None:
-            return self.levels
-        return self.calibration.scores.level(self.request.confidence, codes)
+        scores, asked = self.calibration.scores, self.request.confidence
+        level = scores.level(asked, codes) if self.levels is None else self.levels
+        if scores.auto and not isinstance(level, Fraction):
+            return np.asarray(np.minimum(level, self.highest_level(codes)))
+        return level
+
+    def highest_level(self, codes: Codes) -> Array:
+        """The highest level with a bounded answer, or the one asked for if that is higher."""
+        sizes = self.rankings[self.calibration.scorer.main_score].sizes_at(Placement(codes))
+        return np.asarray(np.maximum(sizes / (sizes + 1), float(self.request.confidence)))
 
     @property
     def confidence(self) -> Array:
@@ -178,9 +223,7 @@ class ConformalAnswers(Answers):
         calibration, level = self.calibration, self.request.confidence
         sizes, error = calibration.scores.effective_sizes, Fraction(1 - level)
         expected = np.full(len(sizes), float(error))
-        exact = (
-            calibration.guarantee == Guarantee.FINITE_SAMPLE and not calibration.scorer.two_sided
-        )
+        exact = calibration.guarantee == Guarantee.FINITE_SAMPLE and not calibration.two_sided
         if exact and calibration.scores.weights is None:
             expected = 1 - rank(level, calibration.scores.sizes, "upper") / (sizes + 1)
         basis = (

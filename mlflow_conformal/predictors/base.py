@@ -12,7 +12,7 @@ from mlflow_conformal.core.digests import digest_of
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.parts import Part, State, fresh
-from mlflow_conformal.core.types import PerRow, TableLike
+from mlflow_conformal.core.types import Array, PerRow, TableLike
 from mlflow_conformal.inputs.fingerprints import fingerprints
 from mlflow_conformal.inputs.sources import labelled
 from mlflow_conformal.inputs.table import Schema, Table
@@ -227,6 +227,10 @@ class Predictor(Part):
         if calibration.id is None:
             calibration.id = digest_of([self._own_state(), calibration.identity()])[:8]
         return calibration.id
+
+    def _recalled(self, record: Mapping[str, Array], request: Request) -> Answers:
+        """The answers that an endpoint recorded, as far as `judge` reads them."""
+        return Answers(request, **record)
 
     def _own_state(self) -> State:
         """What decides its answers, beside ``calibration_``."""

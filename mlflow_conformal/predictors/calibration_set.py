@@ -10,12 +10,13 @@ import numpy as np
 from mlflow_conformal.core.categories import Categories, positions
 from mlflow_conformal.core.limits import CATEGORIES, refuse_above
 from mlflow_conformal.core.parts import Part
-from mlflow_conformal.core.records import concatenate, take_rows
+from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array, Codes
 from mlflow_conformal.predictors.members import Readings
 from mlflow_conformal.ranking.cross import CrossRanking
 from mlflow_conformal.ranking.integrals import SignedRanking
 from mlflow_conformal.ranking.split import Level, Placement, Ranking
+from mlflow_conformal.ranking.tracker import Tracker
 
 
 @dataclass(eq=False, repr=False)
@@ -34,6 +35,10 @@ class CalibrationSet(Part, kind="ledger"):
         For CV+, each row's fold, or a mask of the members that never saw it.
     adapted
         A confidence level, and the level that a stream reached for it in each category.
+    trackers
+        Those of a stream that adapted. Each has standardized scores under its name.
+    auto
+        Whether it adapted by itself. The trackers, if there are any, then give the intervals too.
     """
 
     scores: dict[str, Array]
@@ -43,6 +48,8 @@ class CalibrationSet(Part, kind="ledger"):
     held_out_by: Array | None = None
     by_entity: bool = False
     adapted: tuple[float, Array] | None = None
+    trackers: dict[str, Tracker] | None = None
+    auto: bool = False
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -99,11 +106,14 @@ class CalibrationSet(Part, kind="ledger"):
 
     def extended(self, newer: Self) -> Self:
         """These rows followed by the newer ones. Categories keep their codes."""
-        both = concatenate([Categories(one.codes, one.names or [""]) for one in (self, newer)])
-        refuse_above(len(both.names), CATEGORIES, "categories", "Pool rare ones with min_size.")
-        scores = concatenate([self.scores, newer.scores])
-        return type(self)(scores, both.codes.astype(np.int32), self.names and list(both.names))
+        names, codes = self.names, newer.codes
+        if names is not None:
+            names = list(dict.fromkeys([*names, *(newer.names or ())]))
+            refuse_above(len(names), CATEGORIES, "categories", "Pool rare ones with min_size.")
+            codes = Categories(codes, newer.names or ()).among(positions(names))
+        scores = {name: np.append(self.scores[name], own) for name, own in newer.scores.items()}
+        return type(self)(scores, np.concatenate([self.codes, codes], dtype=np.int32), names)
 
     def take(self, rows: Array | slice) -> Self:
-        """Some of the rows, at their plain levels."""
-        return take_rows(replace(self, adapted=None), rows)
+        """Some of the rows, without what a stream adapted."""
+        return take_rows(replace(self, adapted=None, trackers=None, auto=False), rows)

@@ -153,9 +153,10 @@ class Calibrator:
         )
         job = resampling.Job(table, y, origins.entity, draft.seed, params)
         fitted = resampling.fit(recipe.cv, lambda: recipe.member(model, sample, rows.data), job)
-        draft.members, draft.training_rows = fitted.members, UsedRows(fingerprints(table, y))
+        prints = fingerprints(table, y)
+        draft.members, draft.training_rows = fitted.members, UsedRows(prints)
         draft.schema = schema_to_keep(draft.schema, fitted.members, rows.data)
-        observed = self.observed(fitted.readings, table.take(fitted.rows), y[fitted.rows])
+        observed = self.observed(fitted.readings, y[fitted.rows], prints[fitted.rows])
         unseen = Assumption(UNSEEN, "checked", "Each row is scored by models that never saw it.")
         origins = take_rows(Origins(time=origins.time), fitted.rows)  # Entities shaped the folds.
         self._conclude(
@@ -205,27 +206,16 @@ class Calibrator:
         by_model = draft.refuse_trained(sample, observed.fingerprints, "calibration", _REMEDY)
         self._conclude(sample, observed, origins, unseen_assumption(sample, by_model, cross_fitted))
         if window is not None:
-            self.append_to(old, draft.scores, draft.rows)
-            self.keep_latest(as_count(window, "window"))
+            old.rows.refuse_reuse(draft.rows.prints, "new", "calibration", "Leave them out.")
+            size = as_count(window, "window")
+            draft.scores = old.scores.extended(draft.scores).take(slice(-size, None))
+            draft.rows = old.rows.extended(draft.rows).latest(size)
         if len(draft) > len(sample):
             draft.premises = weakest(old.premises, draft.premises)
             # Scores that folds gave are not exchangeable with new ones.
             if cross_fitted or any(premise.violated for premise in draft.premises):
                 draft.guarantee = Guarantee.APPROXIMATE.value
         return self._finished()
-
-    def append_to(self, old: ConformalCalibration, scores: CalibrationSet, rows: UsedRows) -> None:
-        """Keep new rows after the ``old`` ones, which they must not repeat."""
-        old.rows.refuse_reuse(rows.prints, "new", "calibration", "Leave them out.")
-        self.draft.scores, self.draft.rows = old.scores.extended(scores), old.rows.extended(rows)
-
-    def keep_latest(self, window: int) -> None:
-        """Drop the oldest rows."""
-        draft = self.draft
-        draft.scores, draft.rows = (
-            draft.scores.take(slice(-window, None)),
-            draft.rows.latest(window),
-        )
 
     def _observe(
         self, sample: Sample, read: Callable[[Table], Readings[C]]
@@ -234,13 +224,12 @@ class Calibrator:
 
         def work(rows: LocalRows) -> Observed[C]:
             table, y = self.draft.read(rows)
-            return self.observed(read(table), table, y)
+            return self.observed(read(table), y, fingerprints(table, y))
 
         return sample.map(work)
 
-    def observed(self, readings: Readings[C], table: Table, y: Array) -> Observed[C]:
+    def observed(self, readings: Readings[C], y: Array, prints: Array) -> Observed[C]:
         """Reduce rows to the few numbers that their scores need."""
-        prints = fingerprints(table, y)
         rng = generator(seed_for(prints, self.draft.seed, "scores"))
         output = self.draft.scorer.compress(readings.output, y, rng)
         return Observed(replace(readings, output=output), y, prints)

@@ -1,6 +1,7 @@
 """What the conformal classifier and regressor share: how they are calibrated."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
 import numpy as np
@@ -168,6 +169,13 @@ class ConformalPredictor(Predictor, Generic[A]):
     def judge(self, answers: Answers, y: PerRow) -> Outcomes:
         assert isinstance(answers, ConformalAnswers)
         return answers.judge(self._calibration.scorer.targets(as_vector(y, "y", len(answers))))
+
+    def _recalled(self, record: Mapping[str, Array], request: Request) -> A:
+        if self._calibration.scores.held_out_by is not None:  # Each member's output is gone.
+            request = replace(request, diagnostics="none")
+        answers = self._answers.from_record(self._calibration, record, request)
+        answers.as_served(record)
+        return cast(A, answers)
 
     def _own_state(self) -> State:
         return {name: value for name, value in super()._own_state().items() if name.endswith("_")}

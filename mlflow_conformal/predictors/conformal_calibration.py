@@ -48,6 +48,11 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
         """The number of unweighted, independent rows that the calibration rows are worth."""
         return float(self.scores.effective_sizes.sum())
 
+    @property
+    def two_sided(self) -> bool:
+        """Whether both extremes of the score behind the answers are strange."""
+        return self.scorer.two_sided or (self.scores.auto and self.scorer.signed_score is not None)
+
     def main_scores(self) -> Array | None:
         scores = self.scores
         return scores.scores[self.scorer.main_score] if scores.held_out_by is None else None
@@ -113,10 +118,11 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
         member = self.members.first
         signals = {slot: signal.describe() for slot, signal in member.signals.items()}
         found = {"model": member.model.describe()} | self.scorer.settings() | signals
+        found |= {"adapt": "auto"} if self.scores.auto else {}
         return found | ({"nonconformity": found.pop("band")} if "band" in found else {})
 
     def rows_needed(self, confidence: Fraction) -> int:
-        return rows_needed(self.scorer.top_level(confidence))
+        return rows_needed((1 + confidence) / 2 if self.two_sided else confidence)
 
     def categories(self, confidence: Fraction) -> pd.DataFrame:
         scores, effective = self.scores, self.scores.effective_sizes[:-1]
@@ -126,9 +132,7 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
             table["up_to"] = [*edges, np.inf, np.nan]
         if scores.weights is not None:
             table["effective_rows"] = effective
-        table["highest_confidence"] = np.maximum(
-            1 - (1 + self.scorer.two_sided) / (effective + 1), 0
-        )
+        table["highest_confidence"] = np.maximum(1 - (1 + self.two_sided) / (effective + 1), 0)
         lacking = np.maximum(self.rows_needed(confidence) - effective, 0)
         table[f"rows_lacking_for_{suffix(confidence)}"] = lacking.round().astype(int)
         return table[self._expected()].reset_index(drop=True)
@@ -157,6 +161,8 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
 
     def disclosures(self) -> list[str]:
         facts = [f"the scores of {count(len(self), 'calibration row')}", *super().disclosures()]
+        if self.scores.trackers:
+            facts.append("running means of recent errors and predictions")
         if names := self.scores.names:
             facts.append(f"the names of {count(len(names), 'category', 'categories')}")
         return facts + [fact for one in self.members.first.sources() for fact in one.disclosures()]

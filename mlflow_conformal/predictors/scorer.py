@@ -1,6 +1,6 @@
 """What a conformal task adds to the shared calibration."""
 
-from fractions import Fraction
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from mlflow_conformal.predictors.members import Readings
 class Scorer(Part):
     """Turns a task's targets and a model's readings into calibration scores."""
 
+    # The score that a stream's trackers follow, if one increases with the target.
+    signed_score: ClassVar[str | None] = None
+
     @property
     def main_score(self) -> str:
         """The name of the score behind unsmoothed answers."""
@@ -26,10 +29,6 @@ class Scorer(Part):
     def two_sided(self) -> bool:
         """Whether both extremes of that score are strange."""
         return False
-
-    def top_level(self, confidence: Fraction) -> Fraction:
-        """The level of the upper threshold that a confidence level needs."""
-        return (1 + confidence) / 2 if self.two_sided else confidence
 
     def bind(self, model: Model, table: Table | None, rows: LocalRows | SparkRows) -> None:
         """Learn how to read the model's output. Without a table, the model is not fitted yet."""

@@ -13,6 +13,7 @@ from mlflow_conformal.core.contracts import Metric, Request
 from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.records import concatenate, take_rows
 from mlflow_conformal.core.types import Array, Estimator, PerRow, TableLike
+from mlflow_conformal.inputs.fingerprints import fingerprints
 from mlflow_conformal.models.adapters import as_model
 from mlflow_conformal.models.training import Training
 from mlflow_conformal.predictors.calibrator import Calibrator, Train
@@ -156,9 +157,9 @@ def _costs(
     member, request = draft.members.first, Request(level, diagnostics="none")
     measured = member.measure_held_out(sample, _FOLDS)
     member.fit_unlabelled(measured)
-    readings, costs = member.transform(measured), []
+    readings, prints, costs = member.transform(measured), fingerprints(table, sample.y), []
     for one, other in sample.folds(2):
-        observed = calibrator.observed(take_rows(readings, one), table.take(one), sample.y[one])
+        observed = calibrator.observed(*take_rows((readings, sample.y, prints), one))
         draft.scores = calibrator.score(observed)
         answers = answers_type(candidate)(
             draft, table.take(other), request, take_rows(readings, other)

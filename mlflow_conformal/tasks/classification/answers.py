@@ -1,5 +1,6 @@
 """A classifier's sets and p-values, and how they are judged."""
 
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -163,11 +164,15 @@ class ClassAnswers(ConformalAnswers):
             CLASS,
         )
 
+    def as_served(self, reply: Mapping[str, Array]) -> None:
+        self.prediction_set = reply["prediction_set"]
+
     def judged_scores(self, y: Array) -> dict[str, Array]:
         return {self._draws.ranking: self._own_scores(y, self._draws.u)}
 
     def replay(self, y: Array, adapt: Adapt) -> StreamResult:
         own, p = (np.arange(len(y)), y), self.p_values
         self.levels = adapt(p[own], self._pairs.codes)
-        in_force, sets = np.full(p.shape, self.levels, np.float64), self.prediction_set
+        in_force = np.full(p.shape, self.level(self._pairs.codes), np.float64)
+        sets = self.prediction_set
         return StreamResult(sets[own], p[own], in_force[own], sets=sets, class_p_values=p)

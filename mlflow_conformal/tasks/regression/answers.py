@@ -1,5 +1,6 @@
 """A regressor's intervals and distributions, and how they are judged."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -15,9 +16,14 @@ from mlflow_conformal.predictors.answers import (
     StreamResult,
 )
 from mlflow_conformal.ranking.distribution import Distribution, clip, signed_error
-from mlflow_conformal.ranking.split import Tally
+from mlflow_conformal.ranking.split import Ranking, Tally
 from mlflow_conformal.tasks.regression.scorer import RegressionScorer
-from mlflow_conformal.tasks.regression.scores import Location, interval_score
+from mlflow_conformal.tasks.regression.scores import (
+    Location,
+    RegressionScore,
+    Signed,
+    interval_score,
+)
 
 QUANTILES = Param(
     "quantiles", many=True, check=lambda p: as_level(p, "A quantile"), slips=("quantile",)
@@ -96,16 +102,33 @@ class RegressionAnswers(ConformalAnswers):
         return self._scorer.locate(self.each)
 
     @cached_property
+    def _signed(self) -> tuple[Ranking, Location]:
+        """The ranking behind the distributions, and what its scores are measured from."""
+        if self.tracked is None:
+            return self.rankings["signed"], self.location
+        (name, shift, spread), (center, unit, *_) = self.tracked, self.location
+        center = center + unit * shift
+        return self.rankings[name], Location(center, unit * spread, center, center)
+
+    @cached_property
+    def _method(self) -> tuple[RegressionScore, Ranking, Location]:
+        """The same for the intervals, after their score."""
+        if self.calibration.scores.auto:
+            return Signed(), *self._signed
+        return self._scorer.score, self.rankings[self._scorer.main_score], self.location
+
+    def as_served(self, reply: Mapping[str, Array]) -> None:
+        self._ends = np.column_stack([reply["lower"], reply["upper"]]), reply["status"] == "empty"
+
+    @cached_property
     def _ends(self) -> tuple[Array, Array]:
-        scorer, at, level = self._scorer, self.location, self.level(self.placement.codes)
-        ends = np.array(
-            scorer.score._ends(self.rankings[scorer.main_score], at, level, self.placement)
-        )
+        (score, ranking, at), level = self._method, self.level(self.placement.codes)
+        ends = np.array(score._ends(ranking, at, level, self.placement))
         empty = ends[0] > ends[1]
         if empty.any():  # Ends that cross are closed up in the middle of their band.
             middle = at.low[empty] / 2 + at.high[empty] / 2
             ends[:, empty] = middle.reshape(len(middle), -1).mean(axis=1)
-        return clip(ends, scorer.bounds).T, empty
+        return clip(ends, self._scorer.bounds).T, empty
 
     @property
     def intervals(self) -> Array:
@@ -117,22 +140,19 @@ class RegressionAnswers(ConformalAnswers):
 
     def unbounded(self) -> Array:
         level = self.level(self.placement.codes)
-        top = (1 + level) / 2 if self._scorer.two_sided else level
+        top = (1 + level) / 2 if self.calibration.two_sided else level
         return self.rankings[self._scorer.main_score].unbounded(top, self.placement)
 
     def distribution(self) -> Distribution:
         """The predictive distributions."""
-        center, unit, *_ = self.location
-        return Distribution(
-            self.rankings["signed"], center, unit, self.placement, self._scorer.bounds
-        )
+        ranking, at = self._signed
+        return Distribution(ranking, at.center, at.unit, self.placement, self._scorer.bounds)
 
     def p_values(self, y: Array, tau: Array | None = None) -> Array:
         """The p-value of each row's ``y``; smoothed if ``tau`` is given."""
-        scorer = self._scorer
-        ranking = self.rankings[scorer.main_score]
-        tally = ranking.tally(scorer.score._of, self.location, y, self.placement)
-        return tally.p_value(tau, scorer.two_sided)
+        score, ranking, at = self._method
+        tally = ranking.tally(score._of, at, y, self.placement)
+        return tally.p_value(tau, self.calibration.two_sided)
 
     def judge(self, y: Array) -> Outcomes:
         diagnosed = self.request.diagnostics != "none"
@@ -161,14 +181,10 @@ class RegressionAnswers(ConformalAnswers):
         return [Metric(name, values, at_level=False) for name, values in errors.items()]
 
     def _own_p_values(self, y: Array) -> PValues:
-        at, scorer = self.location, self._scorer
-        uniform = (
-            self.rankings["signed"]
-            .tally(signed_error, at[:2], y, self.placement)
-            .at_most(self._tau)
-        )
+        ranking, at = self._signed
+        uniform = ranking.tally(signed_error, at[:2], y, self.placement).at_most(self._tau)
         plain, signed = self.p_values(y), uniform.astype(np.float32) - 0.5
-        scores = scorer.score._of(*at, y) if self.each is self.readings else None
+        scores = self._scorer.score._of(*self.location, y) if self.each is self.readings else None
         return PValues(plain, uniform, (signed, np.abs(signed)), scores)
 
     def replay(self, y: Array, adapt: Adapt) -> StreamResult:

@@ -21,6 +21,7 @@ class RegressionScorer(Scorer, kind="regression_scorer"):
 
     score: RegressionScore
     bounds: Bounds
+    signed_score = "signed"
 
     @property
     def main_score(self) -> str:

@@ -1,0 +1,1 @@
+"""An MLflow model that follows an alias, and the loop from its answers to a renewed version."""

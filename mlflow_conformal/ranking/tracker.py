@@ -1,0 +1,109 @@
+"""Where the signed scores of each category are heading, judged from the latest known ones.
+
+A tracker has a few memories. Each is a table of running means of the score and of its distance
+from the tracked centre: overall, by the size of the prediction, or by the row's place in a season.
+Two ridge regressions with forgetting turn the memories into a centre and a spread.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.types import Array, Codes
+
+STEADY, LIVE = "steady", "live"
+# Each memory's period in rows (if negative, its bins of the prediction), and a cell's length.
+_SLOW = [(1, 500), (1, 40), (-16, 40), (-16, 6)]
+# Only a stream knows where a row stands in time. A saved state answers for days on end.
+_MEMORIES = {
+    STEADY: _SLOW,
+    LIVE: [*_SLOW, (1, 2), (7, 10), (24, 1.4), (24, 10), (48, 4), (168, 3)],
+}
+
+
+@dataclass(eq=False, repr=False)
+class Tracker(Part, kind="tracker"):
+    """Arrays by category. The last entry is where a new category starts.
+
+    Parameters
+    ----------
+    memories : ndarray of shape (n_memories, 2)
+        Each one's period and length.
+    cells : ndarray of shape (n_categories + 1, n_cells, 3)
+        Each cell's rows, mean score and mean distance.
+    sums, weights : ndarray
+        The normal equations of the centre and of the spread, and their solutions.
+    state : ndarray of shape (n_categories + 1, 4)
+        The rows asked and learnt, and the predictions' mean and variance.
+    stretch, middle : ndarray of shape (n_categories + 1,)
+        The logarithm of the factor that keeps coverage at its level, and the score that it fixes.
+    """
+
+    memories: Array
+    cells: Array
+    sums: Array
+    weights: Array
+    state: Array
+    stretch: Array
+    middle: Array
+
+    @classmethod
+    def start(cls, name: str, scores: Array, codes: Array, n_categories: int) -> Self:
+        """One that expects each category's scores to stay as they are."""
+        memories, n = np.array(_MEMORIES[name], np.float64), n_categories + 1
+        sizes = np.bincount(codes, minlength=n)
+        center = np.bincount(codes, scores, n) / (sizes + 1)
+        spread = np.bincount(codes, np.abs(scores - center[codes]), n) / np.maximum(sizes, 1)
+        spread[spread == 0] = spread.max() or 1.0
+        cells = np.zeros((n, int(np.abs(memories[:, 0]).sum()), 3))
+        cells[:, 0] = np.column_stack([np.minimum(sizes, memories[1, 1]), center, spread])
+        weights, k = np.zeros((n, 2, len(memories))), len(memories)
+        weights[..., 0] = 1
+        zeros = (np.zeros(shape) for shape in ((n, 4), n, n))
+        return cls(memories, cells, np.zeros((n, 2, k, k + 1)), weights, *zeros)
+
+    def resized(self, n_categories: int) -> Self:
+        """A copy with room for so many categories."""
+        entries = np.minimum(np.arange(n_categories + 1), len(self.state) - 1)
+        arrays = {k: v[entries] for k, v in self.get_params().items() if k != "memories"}
+        return replace(self, **arrays)
+
+    def notes(self, rows: int) -> Array:
+        """Room for what `follow` must remember of rows until their scores are known."""
+        return np.zeros((rows, 2, len(self.memories) + 2))
+
+    def follow(
+        self, codes: Array, predictions: Array, scores: Array, notes: Array, first: int, delay: int
+    ) -> tuple[Array, Array]:
+        """Give the centre and spread of the rows from ``first`` on, learning each ``delay`` later.
+
+        The earlier rows have their ``notes`` already. With a ``delay`` of 0 nothing changes.
+        """
+        from mlflow_conformal.ranking.kernels import track
+
+        rows = np.array(codes, np.int64) % len(self.state), np.array([predictions, scores])
+        track(
+            self.memories,
+            self.cells,
+            self.sums,
+            self.weights,
+            self.state,
+            *rows,
+            notes,
+            first,
+            delay,
+        )
+        return notes[first:, 0, -2], notes[first:, 1, -2]
+
+    def expected(self, codes: Codes, predictions: Array) -> tuple[Array, Array]:
+        """The centre and spread of rows, as things stand."""
+        codes, notes = np.broadcast_to(codes, len(predictions)), self.notes(len(predictions))
+        center, spread = self.follow(codes, predictions, predictions, notes, 0, 0)
+        return stretched(center, spread, self.middle[codes], self.stretch[codes])
+
+
+def stretched(center: Array, spread: Array, middle: Array, stretch: Array) -> tuple[Array, Array]:
+    """Widen distributions by the factor ``exp(stretch)``, about the score ``middle``."""
+    return center - spread * middle * np.expm1(stretch), spread * np.exp(stretch)
