@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.core.categories import spell
-from mlflow_conformal.core.checks import as_finite_vector
 from mlflow_conformal.core.errors import ConformalError, as_conformal_error
 from mlflow_conformal.core.parts import Part, State, restore
 from mlflow_conformal.core.types import Array, ColumnName, Estimator, TableLike
@@ -21,6 +20,7 @@ from mlflow_conformal.models.classes import (
     scale_of,
 )
 from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
+from mlflow_conformal.models.values import as_values
 from mlflow_conformal.models.votes import Summary
 from mlflow_conformal.models.watch import Watch
 
@@ -29,7 +29,7 @@ Results: TypeAlias = dict[Summary | None, Array]
 
 
 class Model(Part):
-    """An underlying model. Its output is ``(n,)`` numbers or ``(n, classes)`` probabilities.
+    """An underlying model. Its output is numbers, or ``(n, classes)`` probabilities.
 
     Attributes
     ----------
@@ -39,6 +39,10 @@ class Model(Part):
         The labels of the output's columns, or None for regression.
     output_
         How a classifier's own answer becomes probabilities.
+    n_outputs_
+        If set, a regression's output has shape ``(n, n_outputs_)``, and otherwise ``(n,)``.
+    output_names_
+        The targets' names. An answer that is a table of just these columns is matched by name.
     """
 
     # Whether ``columns_`` are features that other learners can use too.
@@ -46,6 +50,8 @@ class Model(Part):
     columns_: list[ColumnName] | None = None
     classes_: Array | None = None
     output_ = ClassOutput()
+    n_outputs_: int | None = None
+    output_names_: list[ColumnName] | None = None
     _watch: Watch | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -136,11 +142,12 @@ class Model(Part):
             )
         rows = len(batch.table)
         if rows == 0:
-            return {None: np.zeros(0 if self.classes_ is None else (0, len(self.classes_)))}
+            width = self.n_outputs_ if self.classes_ is None else len(self.classes_)
+            return {None: np.zeros(0 if width is None else (0, width))}
         with as_conformal_error("The model"):
             output = self.predict(batch)
         if self.classes_ is None:
-            return {None: as_finite_vector(output, "The model's prediction", rows)}
+            return {None: as_values(output, rows, self.n_outputs_, self.output_names_)}
         return {None: self.output_.probabilities(output, self.classes_, rows)}
 
     def bind_classes(self, table: Table, labels: Array, declared: Array | None) -> None:

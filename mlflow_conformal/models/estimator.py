@@ -29,6 +29,7 @@ from mlflow_conformal.models.libraries import (
     is_pairwise,
     own_classes,
     predicts_likeliest,
+    predicts_several,
     reads_text,
     split_pipeline,
     unfitted_copy,
@@ -235,6 +236,8 @@ class EstimatorModel(Model, kind="estimator_model"):
     @property
     def has_votes(self) -> bool:
         final = split_pipeline(self.estimator)[1]  # It may be asked before ``bind``.
+        if self.n_outputs_ is not None or predicts_several(final):
+            return False
         members = getattr(final, "estimators_", None)
         library = sys.modules.get("sklearn.ensemble")
         stacked = library and isinstance(final, library.StackingClassifier)
@@ -243,7 +246,8 @@ class EstimatorModel(Model, kind="estimator_model"):
     def _run(
         self, batch: Batch, summaries: Sequence[Summary], silent: Array | None = None
     ) -> Results:
-        fast = self.forest is not None and (self._own_classes is None) == (self.classes_ is None)
+        same_task = (self._own_classes is None) == (self.classes_ is None)
+        fast = self.forest is not None and same_task and self.n_outputs_ is None
         if not fast and not (self.has_votes and (summaries or silent is not None)):
             return super()._run(batch, summaries)
         if len(batch) == 0:
@@ -319,6 +323,8 @@ class EstimatorModel(Model, kind="estimator_model"):
             estimator.fit(X, y[rows] if self.classes_ is None else self.classes_[y[rows]], **cut)
         model = EstimatorModel.bound(estimator, X)
         model.columns_, model.kernel_columns_ = model.columns_ or self.columns_, kernel_columns
+        if self.n_outputs_ is not None:
+            model.n_outputs_, model.output_names_ = self.n_outputs_, self.output_names_
         if self.classes_ is not None:
             model.bind_classes(own, self.classes_, self.classes_)
         return model

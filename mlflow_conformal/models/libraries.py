@@ -73,6 +73,11 @@ def predicts_likeliest(estimator: Estimator) -> bool:
     return _module(estimator).startswith(_LIKELIEST)
 
 
+def predicts_several(estimator: Estimator) -> bool:
+    """Whether it is a forest of several targets, or has one member for each target."""
+    return _module(estimator) == "sklearn.multioutput" or getattr(estimator, "n_outputs_", 1) != 1
+
+
 def is_pairwise(estimator: Estimator) -> bool:
     """Whether the input is a precomputed kernel or distances, with a column for each row."""
     return _module(estimator).startswith("sklearn.") and get_tags(estimator).input_tags.pairwise

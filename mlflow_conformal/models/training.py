@@ -55,7 +55,7 @@ class Training:
         """Absolute residuals, or one minus the true class's probability."""
         output, y = self.batch.output, self.y
         return np.asarray(
-            np.abs(y - output) if output.ndim == 1 else 1 - output[np.arange(len(y)), y]
+            np.abs(y - output) if output.shape == y.shape else 1 - output[np.arange(len(y)), y]
         )
 
 
