@@ -46,14 +46,21 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def mlflow_command(*arguments: str) -> tuple[list[str], dict[str, str]]:
+    """The command ``mlflow ARGUMENTS``, and an environment in which it has this process's store."""
+    # MLflow starts uvicorn by name, which must be this environment's.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    env = os.environ | {"PATH": path, "MLFLOW_TRACKING_URI": mlflow.get_tracking_uri()}
+    if mlflow.get_registry_uri() != mlflow.get_tracking_uri():
+        env["MLFLOW_REGISTRY_URI"] = mlflow.get_registry_uri()
+    return [sys.executable, "-m", "mlflow", *arguments], env
+
+
 @contextmanager
 def running(*arguments: str, seconds: float = 120) -> Iterator[Server]:
     """Start ``mlflow ARGUMENTS`` on a free port, wait until it is healthy, and stop it after."""
     port = free_port()
-    command = [sys.executable, "-m", "mlflow", *arguments, "--host", _HOST, "--port", str(port)]
-    # MLflow starts uvicorn by name, which must be this environment's.
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    env = os.environ | {"PATH": path, "MLFLOW_TRACKING_URI": mlflow.get_tracking_uri()}
+    command, env = mlflow_command(*arguments, "--host", _HOST, "--port", str(port))
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=env, start_new_session=True)
         try:

@@ -25,12 +25,18 @@ def _create_database(file: Path) -> None:
 
 
 def require_server() -> None:
-    """Raise if the tracking or registry URI is an HTTP server that accepts no connection."""
-    for uri in dict.fromkeys([mlflow.get_tracking_uri(), mlflow.get_registry_uri()]):
-        address = urlsplit(uri)
-        if uri.startswith(_SQLITE) and not address.query and ":memory:" not in uri:
+    """Make sure that the tracking and registry URIs lead to a store."""
+    uris = dict.fromkeys([mlflow.get_tracking_uri(), mlflow.get_registry_uri()])
+    for uri in uris:
+        if uri.startswith(_SQLITE) and not urlsplit(uri).query and ":memory:" not in uri:
             _create_database(Path(uri.removeprefix(_SQLITE)))
-        if address.scheme not in ("http", "https"):
+    require_reachable(*uris)
+
+
+def require_reachable(*uris: str) -> None:
+    """Raise if a URI is an HTTP server that accepts no connection."""
+    for uri in uris:
+        if (address := urlsplit(uri)).scheme not in ("http", "https"):
             continue
         try:
             # A server that fails this handshake is up; MLflow may hold the certificates for it.

@@ -1,6 +1,6 @@
 """A reply as arrays, and as the cells of a frame. Its columns are the predictor's fields."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -9,7 +9,7 @@ import pandas as pd
 from mlflow_conformal.core import limits
 from mlflow_conformal.core.contracts import Field, Request
 from mlflow_conformal.core.records import concatenate
-from mlflow_conformal.core.types import Array
+from mlflow_conformal.core.types import Array, TableLike
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.predictors.base import Predictor
 
@@ -20,7 +20,11 @@ def cells_a_row(fields: Sequence[Field], request: Request) -> int:
 
 
 def reply_arrays(
-    predictor: Predictor, fields: Sequence[Field], table: Table, request: Request
+    predictor: Predictor,
+    fields: Sequence[Field],
+    table: Table,
+    request: Request,
+    recorded: bool = False,
 ) -> dict[str, Array]:
     """What is a list or a map in each row is a matrix here."""
     cells = len(table) * cells_a_row(fields, request)
@@ -28,8 +32,22 @@ def reply_arrays(
     parts = []
     for piece in predictor.calibration_.pieces(len(table)):
         answers = predictor.answer(table.take(piece), request)
-        parts.append({field.name: np.asarray(getattr(answers, field.name)) for field in fields})
+        part = {field.name: np.asarray(getattr(answers, field.name)) for field in fields}
+        parts.append(answers._record() | part if recorded else part)
     return concatenate(parts)
+
+
+def as_frame(fields: Sequence[Field], reply: Mapping[str, Array], X: TableLike) -> pd.DataFrame:
+    """The reply, with the index of the rows ``X``."""
+    columns = {one.name: as_cells(one, reply[one.name]) for one in fields}
+    index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
+    for one in fields:  # Left to pandas, None among text would become NaN.
+        if one.nullable and one.dtype is str and one.per is None:
+            columns[one.name] = pd.Series(columns[one.name], index, object, copy=False)
+    frame = pd.DataFrame(columns, index, copy=False)
+    # Objects are quicker to encode than pandas' own text.
+    frame.columns = pd.Index(list(columns), dtype=object)
+    return frame
 
 
 def as_cells(field: Field, values: Array) -> Array | pd.arrays.FloatingArray:

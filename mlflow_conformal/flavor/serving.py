@@ -13,7 +13,7 @@ from mlflow_conformal.core.contracts import Request
 from mlflow_conformal.core.errors import ConformalError, count, listing
 from mlflow_conformal.core.types import Array, ColumnName, TableLike
 from mlflow_conformal.flavor.repairs import SPELT_GAP, Repairs
-from mlflow_conformal.flavor.replies import as_cells, reply_arrays
+from mlflow_conformal.flavor.replies import as_frame, reply_arrays
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.predictors.base import Predictor
 
@@ -36,6 +36,9 @@ class ServingOptions:
 class ServedPredictor:
     """A predictor with the options that it was saved with."""
 
+    # Whether a reply's arrays include those that judge it later.
+    recorded = False
+
     def __init__(self, predictor: Predictor, options: ServingOptions) -> None:
         self.predictor, self.options = predictor, options
         self.params, self.fields = predictor.params(), predictor.fields()
@@ -47,23 +50,21 @@ class ServedPredictor:
 
     def predict(self, model_input: TableLike, params: dict[str, Any] | None = None) -> pd.DataFrame:
         """Answer a request."""
+        X, _, reply = self.answered(model_input, params or {})
+        return as_frame(self.fields, reply, X)
+
+    def answered(
+        self, model_input: TableLike, params: Mapping[str, object]
+    ) -> tuple[TableLike, Request, dict[str, Array]]:
+        """A request's rows and params, and the arrays of its reply."""
         try:
-            request, X = self.request(params or {}), self._repairs.rows(model_input)
+            request, X = self.request(params), self._repairs.rows(model_input)
             table = self._repairs.table(X)
             for name, words, rows in self._repairs.doubts(X):
                 self._refuse_doubt(table.take(np.flatnonzero(rows)), name, words, request)
-            reply = self.reply(table, request)
+            return X, request, self.reply(table, request)
         except ConformalError as error:
             raise RequestError.invalid_parameter_value(str(error)) from error
-        columns = {one.name: as_cells(one, reply[one.name]) for one in self.fields}
-        index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
-        for one in self.fields:  # Left to pandas, None among text would become NaN.
-            if one.nullable and one.dtype is str and one.per is None:
-                columns[one.name] = pd.Series(columns[one.name], index, object, copy=False)
-        frame = pd.DataFrame(columns, index, copy=False)
-        # Objects are quicker to encode than pandas' own text.
-        frame.columns = pd.Index(list(columns), dtype=object)
-        return frame
 
     def _refuse_doubt(
         self, gaps: Table, name: ColumnName, words: list[str], request: Request
@@ -96,4 +97,4 @@ class ServedPredictor:
 
     def reply(self, table: Table, request: Request) -> dict[str, Array]:
         """The reply to checked rows and params."""
-        return reply_arrays(self.predictor, self.fields, table, request)
+        return reply_arrays(self.predictor, self.fields, table, request, self.recorded)

@@ -40,7 +40,7 @@ def _name(entries: list[Entry]) -> str:
     return hashlib.sha256("\n".join(entry.path for entry in entries).encode()).hexdigest()[:16]
 
 
-def replay(journal: Journal, error: float, own: Entry | None = None) -> Replayed:
+def replay(journal: Journal, own: Entry | None = None) -> Replayed:
     """Go on from the latest checkpoint that still holds, and that lies before ``own`` batch."""
     entries = journal.entries(BATCHES)
     monitor, done = Monitor(), 0
@@ -52,7 +52,7 @@ def replay(journal: Journal, error: float, own: Entry | None = None) -> Replayed
     old = [entry for entry in entries[done:] if entry.size is None]
     counted = dict.fromkeys(old, 0)
     if old:
-        _add_format_1(monitor, journal, old, error)
+        _add_format_1(monitor, journal, old, float(1 - journal.level))
     for entry in entries[done:]:
         if entry not in counted:
             counted[entry] = monitor.add(entry.name, Evidence.from_bytes(journal.read(entry)))

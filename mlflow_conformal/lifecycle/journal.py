@@ -23,6 +23,18 @@ from mlflow_conformal.lifecycle.runs import PREFIX, RunLog
 from mlflow_conformal.lifecycle.versions import unless_missing, uri_of
 
 
+def run_beside(version: ModelVersion, name: str, tags: dict[str, str]) -> str:
+    """The id of a new, finished run, in the version's own experiment if that is still there."""
+    client = mlflow.MlflowClient()
+    with suppress(MlflowException):
+        experiment = client.get_run(version.run_id or "").info.experiment_id
+        run_id = str(client.create_run(experiment, tags=tags, run_name=name).info.run_id)
+        client.set_terminated(run_id)
+        return run_id
+    with mlflow.start_run(run_name=name, tags=tags, nested=True) as run:
+        return str(run.info.run_id)
+
+
 class Entry(NamedTuple):
     """A whole file. Entries sort in the order in which they count."""
 
@@ -45,7 +57,7 @@ class Journal:
     """The files that a version has for one ``purpose`` at one level."""
 
     def __init__(self, version: ModelVersion, purpose: str, level: Fraction) -> None:
-        self.version, self._purpose, self._level = version, purpose, level
+        self.version, self._purpose, self.level = version, purpose, level
         self._client, self._tag = mlflow.MlflowClient(), f"{purpose}.{suffix(level)}"
         self.run_ids: list[str] = []
         self._find_runs()
@@ -78,8 +90,7 @@ class Journal:
             self.refresh()
         if not self.run_ids:
             log = RunLog(self._new_run())
-            log.params({**params, "uri": uri_of(self.version), "confidence": float(self._level)})
-            self._client.set_terminated(log.run_id)
+            log.params({**params, "uri": uri_of(self.version), "confidence": float(self.level)})
             value = f"{log.run_id} {self.version.creation_timestamp}"
             tags.set_tag(self.version, f"{self._tag}.run.{log.run_id[:8]}", value)
             self.refresh()
@@ -88,12 +99,8 @@ class Journal:
     def _new_run(self) -> str:
         version = self.version
         name = f"{self._purpose} {version.name} v{version.version}"
-        about = {f"{PREFIX}.{self._purpose}s": f"{uri_of(version)} at {suffix(self._level)}%"}
-        with suppress(MlflowException):  # The version's own run or experiment may be gone.
-            experiment = self._client.get_run(version.run_id or "").info.experiment_id
-            return str(self._client.create_run(experiment, tags=about, run_name=name).info.run_id)
-        with mlflow.start_run(run_name=name, tags=about, nested=True) as run:
-            return str(run.info.run_id)
+        about = {f"{PREFIX}.{self._purpose}s": f"{uri_of(version)} at {suffix(self.level)}%"}
+        return run_beside(version, name, about)
 
     def entries(self, folder: str) -> list[Entry]:
         """The files of a folder, but for those whose writing is unfinished or was cut short."""

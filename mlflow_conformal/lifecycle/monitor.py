@@ -27,7 +27,7 @@ from mlflow_conformal.evaluation.report import Report, group_blocks
 from mlflow_conformal.evaluation.validity import ClaimTest
 from mlflow_conformal.flavor.loading import load
 from mlflow_conformal.lifecycle.batches import BATCHES, replay
-from mlflow_conformal.lifecycle.journal import Entry, Journal
+from mlflow_conformal.lifecycle.journal import Journal
 from mlflow_conformal.lifecycle.moves import moves_of
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part, retried
 from mlflow_conformal.lifecycle.tags import reread, set_tag, tag, tag_key
@@ -217,21 +217,38 @@ def check(
         [loaded.predictor], rows, [level], groups, Request(level, {}, 0, "quick")
     )
     refuse_seen_rows(evaluation)
-    report, journal = Report(evaluation), Journal(version, "monitor", level)
-    run_id = journal.start(settings(loaded.predictor))
-    entry = _store(journal, evaluation, batch_id)
+    evidence, given = Evidence.of(evaluation), None if batch_id is None else str(batch_id)
+    evidence = replace(evidence, terms=replace(evidence.terms, batch_id=given))
+    journal, name = Journal(version, "monitor", level), _batch_name(evaluation, evidence)
+    journal.start(settings(loaded.predictor))
+    return add_batch(journal, name, evidence, Report(evaluation), alias_in(model_uri))
+
+
+def add_batch(
+    journal: Journal, name: str, evidence: Evidence, report: Report, alias: str | None
+) -> Check:
+    """Store a batch in a monitor's journal, and bet on it."""
+    terms = replace(evidence.terms, checked=datetime.now(UTC).isoformat())
+    content = replace(evidence, terms=terms).to_bytes()
+    entry = journal.add(BATCHES, len(journal.entries(BATCHES)) + 1, name, "parquet", content)
     journal.refresh()
-    replayed = replay(journal, float(1 - level), entry)
-    alarms = _keep_alarms(journal.version, level, replayed.monitor.alarms)
+    replayed = replay(journal, entry)
+    alarms = _keep_alarms(journal.version, journal.level, replayed.monitor.alarms)
     replayed.save_if_due(journal)
-    own, earlier = (
-        _history(replayed.monitor, version),
-        partial(_earlier, version, alias_in(model_uri), level),
-    )
-    result = Check(uri_of(version), report, alarms, replayed.counted[entry], run_id, own, earlier)
+    histories = histories_of(journal, replayed.monitor, alias)
+    counted, uri = replayed.counted[entry], uri_of(journal.version)
+    result = Check(uri, report, alarms, counted, entry.run_id, *histories)
     if result.counted:
         retried(partial(_publish, result))
     return result
+
+
+def histories_of(
+    journal: Journal, monitor: Monitor, alias: str | None
+) -> tuple[pd.DataFrame, Callable[[int | None], list[pd.DataFrame]]]:
+    """A monitor's own history, and a way to those of the alias's earlier holders."""
+    version = journal.version
+    return _history(monitor, version), partial(_earlier, version, alias, journal.level)
 
 
 def has_alarmed(version: ModelVersion) -> bool:
@@ -240,9 +257,9 @@ def has_alarmed(version: ModelVersion) -> bool:
     return raised or tag(version, "last_check") == "alarm"
 
 
-def _store(journal: Journal, evaluation: Evaluation, batch_id: str | None) -> Entry:
-    """Add the batch under a name that it would get again if it were sent again."""
-    evidence, given = Evidence.of(evaluation), None if batch_id is None else str(batch_id)
+def _batch_name(evaluation: Evaluation, evidence: Evidence) -> str:
+    """A name that the batch would get again if it were sent again."""
+    given = evidence.terms.batch_id
     timed = "time" in evidence.terms.declared
     name = digest(
         evidence.hashes.prints + evidence.hashes.times if timed else evaluation.fingerprints
@@ -250,9 +267,7 @@ def _store(journal: Journal, evaluation: Evaluation, batch_id: str | None) -> En
     rare = timed or evaluation.predictor.calibration_.rows.nearly_distinct
     if given or not (rare or len(evidence) >= _TELLING_ROWS):
         name += f"-{key_part(given or uuid.uuid4().hex)}"
-    terms = replace(evidence.terms, batch_id=given, checked=datetime.now(UTC).isoformat())
-    content = replace(evidence, terms=terms).to_bytes()
-    return journal.add(BATCHES, len(journal.entries(BATCHES)) + 1, name, "parquet", content)
+    return name
 
 
 def _keep_alarms(version: ModelVersion, level: Fraction, found: list[str]) -> list[str]:
@@ -287,7 +302,7 @@ def _earlier(
         for n in others[::-1]
     )
     return [
-        _history(replay(Journal(one, "monitor", level), float(1 - level)).monitor, one)
+        _history(replay(Journal(one, "monitor", level)).monitor, one)
         for one in found
         if one is not None
     ]

@@ -40,7 +40,7 @@ class Move:
     Attributes
     ----------
     action
-        ``promote`` or ``rollback``.
+        ``promote``, ``renew`` or ``rollback``.
     version, previous
         The new holder and the old one.
     trail
@@ -101,7 +101,7 @@ def moves_of(model: RegisteredModel, alias: str) -> list[Move]:
 
 
 def history(name: str, alias: str = "champion") -> list[Move]:
-    """List the promotions and rollbacks of an alias, oldest first.
+    """List the promotions, renewals and rollbacks of an alias, oldest first.
 
     Parameters
     ----------

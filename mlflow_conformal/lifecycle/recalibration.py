@@ -6,7 +6,7 @@ from typing import Literal
 from mlflow.models.model import ModelInfo
 
 from mlflow_conformal.core.types import PerRow, TableLike
-from mlflow_conformal.flavor.loading import load
+from mlflow_conformal.flavor.loading import Loaded, load
 from mlflow_conformal.lifecycle.runs import as_params, in_run
 from mlflow_conformal.lifecycle.tracking import log_model
 from mlflow_conformal.lifecycle.versions import find_version, uri_of
@@ -73,13 +73,20 @@ def recalibrate(
             X, y, window, time, entity, independent, unseen, population
         )
     name = registered_model_name or (None if version is None else version.name)
-    lineage = {"parent": uri, "parent_calibration_id": parent.predictor.calibration_id}
     with in_run(f"recalibrate {name or 'model'}"):
-        return log_model(
-            predictor,
-            registered_model_name=name,
-            tags=as_params(lineage),
-            code_paths=parent.code_paths,
-            metadata=parent.metadata.metadata,
-            **asdict(parent.served.options),
-        )
+        return log_child(predictor, parent, uri, name)
+
+
+def log_child(
+    predictor: Predictor, parent: Loaded, uri: str, name: str | None, **tags: str
+) -> ModelInfo:
+    """Log a predictor with the serving options and code of its ``parent`` at ``uri``."""
+    lineage = {"parent": uri, "parent_calibration_id": parent.predictor.calibration_id}
+    return log_model(
+        predictor,
+        registered_model_name=name,
+        tags=as_params(lineage | tags),
+        code_paths=parent.code_paths,
+        metadata=parent.metadata.metadata,
+        **asdict(parent.served.options),
+    )

@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import mlflow
 import pandas as pd
-from mlflow.entities.model_registry import ModelVersion
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import ConformalError
@@ -31,6 +31,7 @@ from mlflow_conformal.lifecycle.versions import (
 )
 
 _ATTEMPTS = "attempts"
+P = TypeVar("P", bound="Promotion")
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -156,16 +157,28 @@ def promote(
             settings(challenger.predictor) | asked | {"uri": uri_of(version), "confidence": level}
         )
         write_report(log, result.report, plots=True)
-        _record(log, version, result, level)
-        if result and previous != number:
-            trail = trail_of(model, alias) + ([previous] if previous else [])
-            try:
-                move(model, alias, "promote", number, trail, run_id)
-                result = replace(result, moved=True)
-            except AliasMovedError as error:
-                result = replace(result, outcome="inconclusive", reasons=[str(error)])
-                _record(log, version, result, level)
-        log.note(result)
+        return conclude(log, model, version, result, level, "promote")
+
+
+def conclude(
+    log: RunLog,
+    model: RegisteredModel,
+    version: ModelVersion,
+    result: P,
+    confidence: float,
+    action: str,
+) -> P:
+    """Record a decision, and on a pass move the alias, unless it moved since ``model`` was read."""
+    _record(log, version, result, confidence)
+    if result.outcome == "pass" and result.previous != result.version:
+        trail = trail_of(model, result.alias) + ([result.previous] if result.previous else [])
+        try:
+            move(model, result.alias, action, result.version, trail, log.run_id)
+            result = replace(result, moved=True)
+        except AliasMovedError as error:
+            result = replace(result, outcome="inconclusive", reasons=[str(error)])
+            _record(log, version, result, confidence)
+    log.note(result)
     return result
 
 

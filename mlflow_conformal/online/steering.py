@@ -95,6 +95,7 @@ class Follower:
     def __init__(self, tracker: Tracker, confidence: Fraction, least_delay: int) -> None:
         self._tracker, self._least_delay = tracker.resized(len(tracker.state) - 1), least_delay
         self._control = Control.of_stretches(self._tracker.stretch, confidence)
+        self._control.patience += least_delay - 1
         self._confidence, none = confidence, np.zeros(0)
         self._waiting = (none.astype(np.int64), none, none, tracker.notes(0))
 
@@ -105,10 +106,12 @@ class Follower:
         new = codes, predictions, scores, self._tracker.notes(len(codes))
         rows = [np.concatenate(pair) for pair in zip(self._waiting, new, strict=True)]
         first, delay = len(self._waiting[0]), max(delay, self._least_delay)
-        center, spread = self._tracker.follow(rows[0], rows[1], rows[2], rows[3], first, delay)
+        center, spread, kept = self._tracker.follow(
+            rows[0], rows[1], rows[2], rows[3], first, delay
+        )
         self._waiting = tuple(one[max(len(one) - delay + 1, 0) :].copy() for one in rows)  # type: ignore[assignment]
         self._latest = codes, center, spread, (scores - center) / spread
-        return np.asarray(self._latest[-1])
+        return kept
 
     def expected(self, ranking: Ranking, delay: int) -> tuple[Array, Array]:
         """The centre and spread of those rows, stretched so that coverage keeps its level.

@@ -6,11 +6,13 @@ from mlflow_conformal.core.threads import compiled
 from mlflow_conformal.core.types import Array
 
 # The columns of a state.
-ASKED, LEARNT, MEAN, VARIANCE = range(4)
-# The regressions forget over so many rows, and their start is worth so many.
-_HORIZON, _PRIOR = 3000.0, 50.0
-_LEAST_SPREAD = 0.1
-_CATEGORY = "float64[:, ::1], float64[:, ::1], float64[:, :, ::1], float64[:, ::1], float64[::1]"
+ASKED, LEARNT, MEAN, VARIANCE, SURPRISE = range(5)
+# The regressions forget over so many rows. The start of each is worth so many.
+_HORIZON, _PRIOR = 3000.0, (20.0, 50.0)
+# A run of scores beyond so many spreads is a change, and says little about later tails.
+_BURST, _BURST_ROWS = 2.5, 4.0
+_LEAST_SPREAD, _MOST_LAG = 0.1, 1.4
+_MATRIX = "float64[:, ::1]"
 
 
 @compiled("int64[::1](float64[:, ::1], float64[:, ::1])")
@@ -24,9 +26,9 @@ def _cells_of(memories: Array, note: Array) -> Array:
     return cells
 
 
-@compiled(f"void({_CATEGORY}, float64, float64[:, ::1])")
+@compiled(f"void({_MATRIX}, {_MATRIX}, {_MATRIX}, float64[::1], float64, {_MATRIX})")
 def _ask(
-    memories: Array, cells: Array, sums: Array, weights: Array, state: Array, h: float, note: Array
+    memories: Array, cells: Array, weights: Array, state: Array, h: float, note: Array
 ) -> None:
     """Note what each memory expects, the centre and the spread, and the row's turn and bin."""
     standard = (h - state[MEAN]) / np.sqrt(state[VARIANCE]) if state[VARIANCE] > 0 else 0.0
@@ -36,10 +38,16 @@ def _ask(
             rows = cells[cell, 0]
             note[part, k] = (rows * cells[cell, part + 1] + cells[0, part + 1]) / (rows + 1)
             note[part, -2] += weights[part, k] * note[part, k]
+    # A mean of the memories cannot overshoot after a change, as a sum fitted during it would.
+    note[1, -2] /= max(weights[1].sum(), 1e-9)
     note[1, -2] = max(note[1, -2], _LEAST_SPREAD * cells[0, 2], 1e-150)
 
 
-@compiled(f"void({_CATEGORY}, float64, float64, float64[:, ::1])", error_model="numpy")
+@compiled(
+    f"void({_MATRIX}, {_MATRIX}, float64[:, :, ::1], {_MATRIX}, float64[::1], float64, float64, "
+    f"{_MATRIX})",
+    error_model="numpy",
+)
 def _learn(
     memories: Array,
     cells: Array,
@@ -62,18 +70,20 @@ def _learn(
         for part in range(2):
             change = targets[part] - cells[cell, part + 1]
             cells[cell, part + 1] += change / min(cells[cell, 0], memories[k, 1])
+    # The slowest memory would take thousands of rows to notice that the errors have shrunk.
+    cells[0, 2] = min(cells[0, 2], _MOST_LAG * cells[1, 2])
     for part in range(2):
-        weight = min(1.0, (1 + part) * spread / targets[1]) / spread**2  # Huber's, for outliers.
+        # Huber's weight, for outliers. A spread that proved far too small is no unit.
+        weight = min(1.0, (1 + part) * spread / targets[1]) / max(spread, cells[1, 2] / 2) ** 2
         for a in range(n):
             fitted = 0.0
             for b in range(n + 1):
                 product = weight * note[part, a] * (note[part, b] if b < n else targets[part])
                 sums[part, a, b] += product - sums[part, a, b] / _HORIZON
                 fitted += sums[part, a, b] * weights[part, b] if b < n and b != a else 0.0
-            if sums[part, a, a] > 0:
-                ridge = _PRIOR * sums[part, a, a] / rows
-                best = (sums[part, a, n] - fitted + ridge * (a == 0)) / (sums[part, a, a] + ridge)
-                weights[part, a] = max(best, 0.0) if part else best
+            pull = _PRIOR[part] * 0.5 * (a < 2)
+            best = (sums[part, a, n] - fitted + pull) / (sums[part, a, a] + _PRIOR[part])
+            weights[part, a] = min(max(best, part - 1.0), 1.5)
 
 
 @compiled(
@@ -92,15 +102,18 @@ def track(
     first: int,
     delay: int,
 ) -> None:
-    """See `Tracker.follow`. ``rows`` holds the predictions and the scores."""
+    """See `Tracker.follow`. ``rows`` holds the predictions, the scores, and room to keep them."""
     known = 0
     for row in range(first, len(codes) + 1):
         while delay and known <= row - delay:
-            at, (h, score) = codes[known], rows[:, known]
+            at, (h, score) = codes[known], rows[:2, known]
             _learn(memories, cells[at], sums[at], weights[at], state[at], h, score, notes[known])
             known += 1
         if row < len(codes):
             at = codes[row]
-            _ask(memories, cells[at], sums[at], weights[at], state[at], rows[0, row], notes[row])
+            _ask(memories, cells[at], weights[at], state[at], rows[0, row], notes[row])
             if delay:
+                score = (rows[1, row] - notes[row, 0, -2]) / notes[row, 1, -2]
+                rows[2, row] = score / max(state[at, SURPRISE] / _BURST, 1.0)
+                state[at, SURPRISE] += (abs(score) - state[at, SURPRISE]) / _BURST_ROWS
                 state[at, ASKED] += 1

@@ -35,8 +35,8 @@ class Tracker(Part, kind="tracker"):
         Each cell's rows, mean score and mean distance.
     sums, weights : ndarray
         The normal equations of the centre and of the spread, and their solutions.
-    state : ndarray of shape (n_categories + 1, 4)
-        The rows asked and learnt, and the predictions' mean and variance.
+    state : ndarray of shape (n_categories + 1, 5)
+        The rows asked and learnt, the predictions' mean and variance, and the latest surprise.
     stretch, middle : ndarray of shape (n_categories + 1,)
         The logarithm of the factor that keeps coverage at its level, and the score that it fixes.
     """
@@ -58,10 +58,10 @@ class Tracker(Part, kind="tracker"):
         spread = np.bincount(codes, np.abs(scores - center[codes]), n) / np.maximum(sizes, 1)
         spread[spread == 0] = spread.max() or 1.0
         cells = np.zeros((n, int(np.abs(memories[:, 0]).sum()), 3))
-        cells[:, 0] = np.column_stack([np.minimum(sizes, memories[1, 1]), center, spread])
+        cells[:, :2] = np.column_stack([np.minimum(sizes, 100), center, spread])[:, None]
         weights, k = np.zeros((n, 2, len(memories))), len(memories)
-        weights[..., 0] = 1
-        zeros = (np.zeros(shape) for shape in ((n, 4), n, n))
+        weights[..., :2] = 0.5
+        zeros = (np.zeros(shape) for shape in ((n, 5), n, n))
         return cls(memories, cells, np.zeros((n, 2, k, k + 1)), weights, *zeros)
 
     def resized(self, n_categories: int) -> Self:
@@ -76,14 +76,15 @@ class Tracker(Part, kind="tracker"):
 
     def follow(
         self, codes: Array, predictions: Array, scores: Array, notes: Array, first: int, delay: int
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array, Array]:
         """Give the centre and spread of the rows from ``first`` on, learning each ``delay`` later.
 
-        The earlier rows have their ``notes`` already. With a ``delay`` of 0 nothing changes.
+        Also gives their standardized scores, with bursts damped. The earlier rows have their ``notes`` already.
+        With a ``delay`` of 0 nothing changes.
         """
         from mlflow_conformal.ranking.kernels import track
 
-        rows = np.array(codes, np.int64) % len(self.state), np.array([predictions, scores])
+        rows = np.array(codes, np.int64) % len(self.state), np.array([predictions, scores, scores])
         track(
             self.memories,
             self.cells,
@@ -95,13 +96,14 @@ class Tracker(Part, kind="tracker"):
             first,
             delay,
         )
-        return notes[first:, 0, -2], notes[first:, 1, -2]
+        return notes[first:, 0, -2], notes[first:, 1, -2], rows[1][2, first:]
 
     def expected(self, codes: Codes, predictions: Array) -> tuple[Array, Array]:
         """The centre and spread of rows, as things stand."""
         codes, notes = np.broadcast_to(codes, len(predictions)), self.notes(len(predictions))
-        center, spread = self.follow(codes, predictions, predictions, notes, 0, 0)
-        return stretched(center, spread, self.middle[codes], self.stretch[codes])
+        center, spread, _ = self.follow(codes, predictions, predictions, notes, 0, 0)
+        # A stream shrinks to make up for covering too much. A saved state would never stop.
+        return stretched(center, spread, self.middle[codes], np.maximum(self.stretch[codes], 0))
 
 
 def stretched(center: Array, spread: Array, middle: Array, stretch: Array) -> tuple[Array, Array]:

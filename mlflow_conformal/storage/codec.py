@@ -138,8 +138,12 @@ class Contents:
             )
         state = {name: self.decode(item) for name, item in body["state"].items()}
         state = migrated(body["kind"], state, self.version)
-        self.parts.append(restore(KINDS[body["kind"]], state))
+        self.parts.append(self.restored(KINDS[body["kind"]], state))
         return self.parts[-1]
+
+    def restored(self, cls: type[Part], state: State) -> Part:
+        """The part that has this state."""
+        return restore(cls, state)
 
 
 _BUILDERS: State = {
