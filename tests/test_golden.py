@@ -21,6 +21,7 @@ def test_a_golden_model_gives_its_answers_and_knows_its_rows(folder):
         pd.DataFrame(expected["request"]), expected["params"]
     )
     for found, wanted in zip(reply.to_dict("records"), expected["reply"], strict=True):
+        found.pop("probabilities", None)  # Added since, as the last field.
         assert list(found) == list(wanted)
         assert found == {name: pytest.approx(value, abs=1e-10) for name, value in wanted.items()}
     with pytest.raises(mc.ConformalError, match=r"12 of the 12 test rows"):

@@ -1,5 +1,6 @@
 """One spelling for each category or label, however it travelled."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,18 @@ def spell(value: Any) -> str:
     return str(pd.Timestamp(value) if isinstance(value, np.datetime64) else value)
 
 
+def joined(*names: str) -> str:
+    """The name of a combination. Quotes keep different ones apart.
+
+    >>> joined("north", "7"), joined("Rome, Italy", "7")
+    ('north, 7', '"Rome, Italy", 7')
+    """
+    return ", ".join(
+        json.dumps(name, ensure_ascii=False) if "," in name or '"' in name else name
+        for name in names
+    )
+
+
 @dataclass(frozen=True)
 class Categories:
     """A category for each row, as an index into distinct names."""
@@ -46,6 +59,18 @@ class Categories:
         except TypeError as error:
             raise ConformalError(f"A category must be one number or text: {error}.") from None
         return cls(codes, [spell(value) for value in distinct]).merged()
+
+    @classmethod
+    def crossed(cls, parts: Sequence["Categories"]) -> Self:
+        """One category for each combination that occurs."""
+        codes, combinations = np.zeros(len(parts[0].codes), np.intp), [list[str]()]
+        for part in parts:
+            width = max(len(part.names), 1)
+            codes, pairs = pd.factorize(codes * width + part.codes)
+            combinations = [
+                [*combinations[pair // width], part.names[pair % width]] for pair in pairs.tolist()
+            ]
+        return cls(codes, [joined(*names) for names in combinations])
 
     def merged(self) -> Self:
         """Join categories that have the same name."""

@@ -223,7 +223,8 @@ class Answers:
 class Basis:
     """For each row: which calibration sample decided it, its size, and the loss to expect from it.
 
-    Rows that share a sample share its luck, so their losses are dependent.
+    Rows that share a sample share its luck, so their losses are dependent. An infinite size
+    leaves no room for luck: the promise is about this very calibration.
     """
 
     sample: Array
@@ -240,7 +241,7 @@ class Claim:
     name : str
         What one minus that mean is called, such as ``"coverage"`` or ``"precision"``.
     loss : ndarray of shape (n,)
-        True where the answer is wrong.
+        True where the answer is wrong; or the share of it that is, from 0 to 1.
     bound : float or Fraction
         The most that the mean may be.
     where : ndarray of shape (n,), optional
@@ -265,10 +266,28 @@ class Claim:
     basis: Basis | None = None
 
     def __post_init__(self) -> None:
-        for name in ("loss", "where")[: 1 + (self.where is not None)]:
-            if (values := np.asarray(getattr(self, name))).dtype != bool:
-                raise ConformalError(f"The {name} of {self.name!r} must be booleans, one a row.")
-            object.__setattr__(self, name, values)
+        loss = np.asarray(self.loss)
+        if loss.dtype != bool and not (
+            loss.dtype.kind == "f" and ((loss >= 0) & (loss <= 1)).all()
+        ):
+            raise ConformalError(
+                f"The loss of {self.name!r} must be booleans, or floats from 0 to 1, one a row."
+            )
+        object.__setattr__(self, "loss", loss)
+        if self.where is not None:
+            object.__setattr__(self, "where", np.asarray(self.where))
+            if self.where.dtype != bool:
+                raise ConformalError(f"The where of {self.name!r} must be booleans, one a row.")
+
+    @property
+    def words(self) -> str:
+        """The name, for a sentence."""
+        return self.name.replace("_", " ")
+
+    @property
+    def kept(self) -> Array:
+        """One minus each row's loss."""
+        return ~self.loss if self.loss.dtype == bool else 1 - self.loss
 
     @property
     def rows(self) -> Array | slice:
@@ -278,7 +297,7 @@ class Claim:
     @property
     def rate(self) -> float:
         """One minus the mean loss; NaN without rows."""
-        kept = ~self.loss[self.rows]
+        kept = self.kept[self.rows]
         return float(kept.mean()) if len(kept) else float("nan")
 
 
@@ -298,6 +317,8 @@ class Metric:
         Whether it depends on the confidence, which then ends its key.
     median : str, optional
         A key under which the median is reported too.
+    where : ndarray of shape (n,), optional
+        The rows whose mean it is; by default all.
 
     Examples
     --------
@@ -311,6 +332,7 @@ class Metric:
     title: str = ""
     at_level: bool = True
     median: str | None = None
+    where: Array | None = None
 
     @property
     def words(self) -> str:
@@ -354,6 +376,9 @@ class Outcomes:
         By default those whose cost is not finite.
     by_target : str, optional
         The grouping that the targets decide, such as the classes. Reports cross it with the others.
+    errors : ndarray of shape (n,), optional
+        Without ``p_values``, a series in which dependence between the rows would show. By default
+        the loss of the main claim.
 
     Examples
     --------
@@ -372,6 +397,7 @@ class Outcomes:
     p_values: PValues | None = None
     vacuous: Array | None = None
     by_target: str | None = None
+    errors: Array | None = None
 
     @property
     def averaged(self) -> list[Metric]:

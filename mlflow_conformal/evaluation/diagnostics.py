@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlflow_conformal.core.checks import as_count, as_level, as_vector, generator
+from mlflow_conformal.core.checks import as_count, as_finite_vector, as_level, generator
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.threads import across_cores
@@ -68,7 +68,7 @@ def worst_slab_coverage(
     0.0
     """
     data, rng = as_data(X), generator(random_state, "slabs")
-    hits = as_vector(covered, "covered", data.shape[0]).astype(bool)
+    hits = as_finite_vector(covered, "covered", data.shape[0])
     least = int(np.ceil(float(as_level(share, "share")) * _STEPS))
     if len(hits) < 2 * _STEPS:
         raise ConformalError(f"Worst-slab coverage needs at least {2 * _STEPS} rows.")

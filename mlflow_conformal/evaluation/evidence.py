@@ -76,7 +76,8 @@ class Evidence:
         columns |= Hashes(evaluation.features, prints, times, keys)._asdict()
         for claim in evaluation.outcomes.claims:
             about = np.ones(len(y), bool) if claim.where is None else claim.where
-            columns[f"wrong/{claim.name}"] = np.where(about, claim.loss, -1).astype(np.int8)
+            narrow = np.int8 if claim.loss.dtype == bool else np.float32
+            columns[f"wrong/{claim.name}"] = np.where(about, claim.loss, -1).astype(narrow)
             columns |= {f"{name}/{claim.name}": getattr(claim.basis, name) for name in _BASIS}
         table = pd.DataFrame(columns)
         for name, groups in evaluation.groupings.items():
@@ -160,8 +161,9 @@ class Evidence:
         """Each claim overall, where it is promised, and in each requested grouping."""
         for name, (bound, within) in self.terms.claims.items():
             wrong = self.table[f"wrong/{name}"].to_numpy()
+            loss = wrong == 1 if wrong.dtype.kind == "i" else np.maximum(wrong, 0, dtype=np.float64)
             basis = Basis(*(self.table[f"{part}/{name}"].to_numpy() for part in _BASIS))
             for grouping in (ALL, *filter(None, [within]), *self.terms.requested):
                 groups = self.groups(grouping)
                 where = (wrong >= 0) & (groups.codes >= 0)
-                yield Claim(name, wrong == 1, bound, where, within, basis), grouping, groups
+                yield Claim(name, loss, bound, where, within, basis), grouping, groups

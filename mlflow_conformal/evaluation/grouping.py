@@ -15,7 +15,7 @@ from mlflow_conformal.inputs.table import column_of
 
 # Column names, one label a row, a function of the rows, or a dict of these by name.
 GroupsLike: TypeAlias = Any
-_RESERVED = ("all", "category", "class")
+_RESERVED = ("all", "category", "class", "class and category")
 
 
 class Grouping:

@@ -26,6 +26,15 @@ def _group_means(values: Array, groups: Categories) -> Array:
     return np.asarray(np.bincount(groups.codes, values, len(sizes))[sizes > 0] / sizes[sizes > 0])
 
 
+def _means_of(metric: Metric, groups: Categories) -> Array:
+    """The same for a metric; NaN in groups that have none of the rows that it is about."""
+    if metric.where is None:
+        return _group_means(metric.values, groups)
+    shares = _group_means(metric.where, groups)
+    sums = _group_means(np.where(metric.where, metric.values, 0), groups)
+    return np.asarray(sums / np.where(shares, shares, np.nan))
+
+
 def overall(evaluation: Evaluation) -> dict[str, float]:
     """The metrics of all rows. An average over unbounded rows is infinite, or NaN if undefined."""
     metrics: dict[str, float] = {}
@@ -33,8 +42,9 @@ def overall(evaluation: Evaluation) -> dict[str, float]:
         end = suffix(level)
         metrics |= {f"{claim.name}_{end}": claim.rate for claim in outcomes.claims}
         for metric in outcomes.averaged:
-            key, values = key_of(metric, end), metric.values
-            metrics[key] = float(values.mean())
+            key = key_of(metric, end)
+            values = metric.values if metric.where is None else metric.values[metric.where]
+            metrics[key] = float(values.mean()) if len(values) else np.nan
             if not np.isfinite(metrics[key]) and (finite := np.isfinite(values)).any():
                 metrics[f"bounded_{key}"] = float(values[finite].mean())
             if metric.median:
@@ -52,7 +62,7 @@ def _in_parts(
     claim: Claim, evaluation: Evaluation, size: Metric | None
 ) -> Iterator[tuple[str, float]]:
     """How the claim fares among entities, late rows, groups and sizes."""
-    every = ~claim.loss, evaluation.origins, evaluation.groupings, size
+    every = claim.kept, evaluation.origins, evaluation.groupings, size
     name, (right, origins, groupings, size) = claim.name, take_rows(every, claim.rows)
     if len(right) == 0:
         return
@@ -82,6 +92,6 @@ def by_group(evaluation: Evaluation) -> pd.DataFrame:
                 table[f"{claim.name}_{end}"] = test.rates[present]
                 table[f"{claim.name}_low_{end}"] = lower_bound(test.right, test.rows)[present]
                 table[f"{claim.name}_pvalue_{end}"] = test.p_values()[present]
-            table |= {key_of(m, end): _group_means(m.values, groups) for m in outcomes.averaged}
+            table |= {key_of(m, end): _means_of(m, groups) for m in outcomes.averaged}
         tables.append(pd.DataFrame({"grouping": grouping, **table}))
     return pd.concat(tables, ignore_index=True)

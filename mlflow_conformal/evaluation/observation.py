@@ -15,7 +15,7 @@ from mlflow_conformal.core.records import concatenate
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.evaluation.grouping import Grouping, GroupsLike
 from mlflow_conformal.inputs.fingerprints import fingerprints, seed_for, with_column
-from mlflow_conformal.inputs.sources import LocalRows
+from mlflow_conformal.inputs.sources import LocalRows, as_one_column
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.predictors.base import Predictor, as_predictor
 from mlflow_conformal.predictors.conformal_calibration import share_models
@@ -55,8 +55,9 @@ class Evaluation:
 
     @property
     def targets(self) -> Array:
-        """``y`` as floats, or as the codes of labels."""
-        return self.y if self.y.dtype.kind == "f" else Categories.of(self.y).codes
+        """``y`` as one float a row, or as the codes of labels."""
+        y = as_one_column(self.y)
+        return y if y.dtype.kind == "f" else Categories.of(y).codes
 
     @property
     def level(self) -> Fraction:
@@ -84,7 +85,8 @@ class Evaluation:
         name, found = self.outcomes.by_target, {}
         for other, inner in self.groupings.items() if name else ():
             outer = self.groupings[str(name)]
-            if other != name and len(outer.names) * len(inner.names) <= _MOST_CROSSED:
+            done = other.partition(" and ")[0] == name or f"{name} and {other}" in self.groupings
+            if not done and len(outer.names) * len(inner.names) <= _MOST_CROSSED:
                 names = [f"{a}, {b}" for a in outer.names for b in inner.names]
                 codes = outer.codes * len(inner.names) + inner.codes
                 found[f"{name} and {other}"] = Categories(codes, names)
@@ -127,9 +129,9 @@ def observe(
         share_models(calibrations, tables)
         judged = []
         for one, table, y in zip(predictors, tables, targets, strict=True):
-            pieces = one.calibration_.pieces(len(y))
+            pieces, given = one.calibration_.pieces(len(y)), one.calibration_.aligned(rows)
             judged.append(
-                concatenate([judge(one, table.take(at), y[at], rows.y[at]) for at in pieces])
+                concatenate([judge(one, table.take(at), y[at], given[at]) for at in pieces])
             )
         return grouping.measure(rows.data), tuple(judged)
 

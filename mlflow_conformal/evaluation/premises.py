@@ -49,11 +49,11 @@ def refuse_seen_rows(evaluation: Evaluation, whose: str = "", by_scores: bool = 
 
 def _has_new_targets(evaluation: Evaluation, record: UsedRows) -> bool:
     """Whether recorded rows are here with other targets, as the same customers are a month on."""
-    y = evaluation.y
-    sizes = pd.Series(y).value_counts().head(_COMMON_TARGETS)
+    y, targets = evaluation.y, evaluation.targets
+    sizes = pd.Series(targets).value_counts().head(_COMMON_TARGETS)
     others = [
-        with_column(evaluation.features, np.full(len(y), target, y.dtype))[y != target]
-        for target in sizes.index[sizes > 0.02 * len(y)]
+        with_column(evaluation.features, np.broadcast_to(y[same.argmax()], y.shape))[~same]
+        for same in (targets == target for target in sizes.index[sizes > 0.02 * len(y)])
     ]
     return any(record.count_among(prints)[0] for prints in others)
 
@@ -85,8 +85,10 @@ def warn_of_seen_rows(evaluation: Evaluation) -> None:
 
 def errors_of(evaluation: Evaluation) -> list[Array]:
     """Series in which dependence between the rows would show."""
-    p_values = evaluation.outcomes.p_values
-    return [evaluation.claim.loss.astype(float)] if p_values is None else list(p_values.errors)
+    outcomes = evaluation.outcomes
+    if outcomes.p_values is not None:
+        return list(outcomes.p_values.errors)
+    return [evaluation.claim.loss.astype(float) if outcomes.errors is None else outcomes.errors]
 
 
 def independence_of(evaluation: Evaluation) -> Assumption:

@@ -96,7 +96,7 @@ class Report(Displayed):
         float
             The coverage in that slab.
         """
-        return diagnostics.worst_slab_coverage(X, ~self.evaluation.claim.loss, **options)  # type: ignore[arg-type]
+        return diagnostics.worst_slab_coverage(X, self.evaluation.claim.kept, **options)  # type: ignore[arg-type]
 
     @property
     def plot_kinds(self) -> list[str]:
@@ -149,7 +149,7 @@ class Report(Displayed):
             f"{type(self.predictor).__name__} on {count(len(self))}",
             f"Guarantee: {self.predictor.guarantee.statement}",
             *(
-                f"{claim.name.capitalize()} is only {claim.rate:.1%} on these rows, clearly below "
+                f"{claim.words.capitalize()} is only {claim.rate:.1%} on these rows, clearly below "
                 f"the {suffix(1 - claim.bound)}% asked for."
                 for claim in self.evaluation.outcomes.claims
                 if ClaimTest(claim).p_values()[0] < _CLEARLY

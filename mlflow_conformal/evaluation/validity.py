@@ -25,7 +25,8 @@ def everyone(rows: int) -> Categories:
 
 def subject(claim: str, grouping: str, group: str) -> str:
     """What a test is about, as a sentence begins with it."""
-    return f"{claim.capitalize()} {'overall' if grouping == ALL else f'in {grouping} {group!r}'}"
+    where = "overall" if grouping == ALL else f"in {grouping} {group!r}"
+    return f"{claim.replace('_', ' ').capitalize()} {where}"
 
 
 def lower_bound(right: Numbers, rows: Numbers, significance: float = SIGNIFICANCE) -> Array:
@@ -44,7 +45,8 @@ class ClaimTest:
 
     A category with ``q`` calibration rows covers a Beta(k, q + 1 − k) share of its rows (Vovk
     2012), so the count is beta-binomial. A group that spans categories gets the beta law with the
-    mean and variance of their mixture.
+    mean and variance of their mixture. A loss between 0 and 1 varies less than one that is either,
+    so these laws are conservative for it.
 
     Given ``units``, ``rows`` and ``right`` are what the ``counted`` rows are worth (Kish 1965).
     """
@@ -53,10 +55,10 @@ class ClaimTest:
         self, claim: Claim, groups: Categories | None = None, units: Units | None = None
     ) -> None:
         groups = groups or everyone(len(claim.loss))
-        codes, loss, basis = take_rows((groups.codes, claim.loss, claim.basis), claim.rows)
+        codes, kept, basis = take_rows((groups.codes, claim.kept, claim.basis), claim.rows)
         assert basis is not None
         self.counted = self.rows = np.bincount(codes, minlength=len(groups.names))
-        self.right: Array = np.bincount(codes[~loss], minlength=len(groups.names))
+        self.right: Array = np.bincount(codes, kept, len(groups.names))
         width = int(basis.sample.max(initial=0)) + 2
         pairs = codes.astype(np.intp) * width + basis.sample + 1  # Unseen categories are −1.
         if len(groups.names) * width > len(pairs):

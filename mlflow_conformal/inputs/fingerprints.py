@@ -36,8 +36,8 @@ def fingerprints(table: Table, y: Array | None = None) -> Array:
 
 
 def with_column(hashes: Array, values: Array) -> Array:
-    """The fingerprints of rows that have one more column."""
-    return _scramble(hashes + _hash_rows(values[:, None]))
+    """The fingerprints of rows that have one more column, or several."""
+    return _scramble(hashes + _hash_rows(values[:, None] if values.ndim == 1 else values))
 
 
 def runs_of(hashes: Array, length: int) -> Array:

@@ -1,16 +1,25 @@
 """Labelled rows, held on this machine or in Spark, behind one interface."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
+from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.checks import as_vector, generator
-from mlflow_conformal.core.errors import ConformalError, suggestion
+from mlflow_conformal.core.errors import (
+    ConformalError,
+    as_conformal_error,
+    count,
+    listing,
+    suggestion,
+)
 from mlflow_conformal.core.records import concatenate
 from mlflow_conformal.core.types import Array, PerRow, TableLike
+from mlflow_conformal.inputs.fingerprints import with_column
 from mlflow_conformal.inputs.table import as_data, column_of, take
 from mlflow_conformal.inputs.times import SESSION_ZONES
 
@@ -20,21 +29,77 @@ _PREVIEW_ROWS = 10_000
 _LOCAL_ROWS = 100_000
 
 
-def labelled(X: TableLike, y: PerRow) -> "LocalRows | SparkRows":
-    """Rows with targets. ``y`` holds the targets, or names their column in ``X``."""
+def labelled(X: TableLike, y: TableLike) -> "LocalRows | SparkRows":
+    """Rows with targets. ``y`` holds the targets, or names their column or columns in ``X``."""
     if hasattr(X, "mapInPandas"):
         return SparkRows(X, y)
     data = as_data(X)
-    if isinstance(y, str) and isinstance(data, pd.DataFrame):
-        return LocalRows(data.drop(columns=y, errors="ignore"), column_of(data, y))
+    if isinstance(data, pd.DataFrame) and (names := _columns_named(y, data)):
+        return _with_targets(data.drop(columns=names, errors="ignore"), data, names)
+    if isinstance(y, Mapping) or (hasattr(y, "columns") and len(y.columns) > 1):
+        frame = as_data(y)
+        return _with_targets(data, frame, frame.columns.tolist())
+    if len(shape := np.shape(y[:1] if isinstance(y, list | tuple) else y)) == 2 and shape[1] > 1:
+        return LocalRows(data, _as_matrix(y, data.shape[0]))
     return LocalRows(data, as_vector(y, "y", data.shape[0]))
 
 
-class LocalRows:
-    """Rows in memory."""
+def _columns_named(y: PerRow, data: pd.DataFrame) -> list[str]:
+    """A list that is as long as the table holds labels, whatever they are."""
+    if isinstance(y, str):
+        return [y]
+    if isinstance(y, list | tuple) and len(y) != len(data) and all(isinstance(n, str) for n in y):
+        return list(y) if data.columns.isin(y).any() else []
+    return []
 
-    def __init__(self, data: TableLike, y: Array) -> None:
-        self.data, self.y = data, y
+
+def _with_targets(data: TableLike, source: pd.DataFrame, names: list[Any]) -> "LocalRows":
+    if len(set(map(spell, names))) < len(names):
+        raise ConformalError(f"The targets must have distinct names, not {listing(names)}.")
+    columns = [column_of(source, name) for name in names]
+    if len(columns) == 1:
+        return LocalRows(data, as_vector(columns[0], "y", data.shape[0]))
+    # The columns 0, 1, … of a frame are positions.
+    given = None if names == list(range(len(names))) else list(map(spell, names))
+    return LocalRows(data, _as_matrix(np.stack(columns, axis=1), data.shape[0]), given)
+
+
+def _as_matrix(y: Any, rows: int) -> Array:
+    with as_conformal_error("Reading y"):
+        matrix = np.asarray(y.toarray() if sparse.issparse(y) else y)
+    if len(matrix) != rows:
+        raise ConformalError(f"y has {count(len(matrix))}, and X has {rows:,}.")
+    return matrix
+
+
+def refuse_several_targets(y: Array) -> None:
+    """Raise if ``y`` has several columns."""
+    if y.ndim > 1:
+        raise ConformalError(
+            f"y must have one value for each of {count(len(y))}, but its shape is {y.shape}. "
+            "This predictor takes one target, so pass one column."
+        )
+
+
+def as_one_column(y: Array) -> Array:
+    """Checked targets as one number a row: a float, or the code of a label or a set of labels."""
+    if y.ndim == 1:
+        return y
+    if y.dtype.kind == "f":
+        return np.asarray(y.sum(axis=1))
+    return np.asarray(pd.factorize(with_column(np.zeros(len(y), np.uint64), y))[0])
+
+
+class LocalRows:
+    """Rows in memory. ``y`` has one value a row, or several columns, which may have ``names``."""
+
+    def __init__(self, data: TableLike, y: Array, names: list[str] | None = None) -> None:
+        self.data, self.y, self.names = data, y, names
+
+    @property
+    def outputs(self) -> list[str] | None:
+        """The names of several targets, or else their positions; None for one target."""
+        return None if self.y.ndim == 1 else self.names or list(map(str, range(self.y.shape[1])))
 
     def __len__(self) -> int:
         return len(self.y)
@@ -58,30 +123,29 @@ class LocalRows:
 
     def take(self, rows: Array) -> "LocalRows":
         """Some of the rows."""
-        return LocalRows(take(self.data, rows), self.y[rows])
+        return LocalRows(take(self.data, rows), self.y[rows], self.names)
 
     def map(self, work: Callable[["LocalRows"], R]) -> R:
         """Apply ``work`` to the rows."""
         return work(self)
 
 
-def _from_spark(batch: pd.DataFrame, target: str, zones: dict[str, str]) -> LocalRows:
+def _from_spark(batch: pd.DataFrame, target: Sequence[str], zones: dict[str, str]) -> LocalRows:
     if zones:
         batch.attrs[SESSION_ZONES] = zones
-    return labelled(batch, target).local()
+    return _with_targets(batch.drop(columns=list(target)), batch, list(target))
 
 
 class SparkRows:
     """Rows of a Spark DataFrame. Work runs on the executors, and only its result comes back."""
 
     def __init__(self, frame: Any, target: Any) -> None:
-        if not isinstance(target, str):
+        names = list(target) if isinstance(target, list | tuple) and target else [target]
+        if not all(isinstance(name, str) for name in names):
             raise ConformalError("With a Spark DataFrame, y must be the name of the target column.")
-        if target not in frame.columns:
-            raise ConformalError(
-                f"There is no column {target!r}. {suggestion(target, frame.columns)}"
-            )
-        self.frame, self.target = frame, target
+        for name in set(names) - set(frame.columns):
+            raise ConformalError(f"There is no column {name!r}. {suggestion(name, frame.columns)}")
+        self.frame, self.target = frame, names
         self._rows: int | None = None
 
     def __len__(self) -> int:
@@ -106,7 +170,7 @@ class SparkRows:
 
     def labels(self) -> Array:
         """The distinct target values."""
-        return self._fetch(self.frame.select(f"`{self.target}`").distinct()).y
+        return self._fetch(self.frame.select([f"`{name}`" for name in self.target]).distinct()).y
 
     def split(self, size: int, seed: int) -> tuple[LocalRows, "SparkRows"]:
         """About ``size`` random rows, and the rest."""

@@ -29,7 +29,7 @@ SHARED_FIELDS = (
     Field("status", str),
     Field("calibration_id", str),
 )
-CATEGORY = "category"
+CATEGORY, UNSEEN_CATEGORY = "category", "(unseen)"
 _READING = "reading/"
 _STATUSES = np.array(["ok", "unbounded", "unseen_category", "empty"], dtype=object)
 
@@ -100,7 +100,7 @@ class ConformalAnswers(Answers):
         each = pooled or calibration.readings(table)
         self.readings = pooled or calibration.members.pooled(each)
         self.each = self.readings if calibration.scores.held_out_by is None else each
-        self.placement = calibration.scores.place(self.readings)
+        self.placement = calibration.scores.place(calibration.scorer.placed(self.readings))
         self.levels: Level | None = None
         self.identify: Callable[[], str] = str  # Hashing a large model waits until it is needed.
 
@@ -161,6 +161,10 @@ class ConformalAnswers(Answers):
         """Which rows' answers hold no target at all."""
         raise NotImplementedError
 
+    def unseen(self) -> Array:
+        """Which rows' categories have no calibration rows."""
+        return np.asarray(self.calibration.scores.sizes[self.placement.codes] == 0)
+
     def level(self, codes: Codes) -> Level:
         """The level at which these categories' rankings are read."""
         scores, asked = self.calibration.scores, self.request.confidence
@@ -190,7 +194,7 @@ class ConformalAnswers(Answers):
         """Why an answer is of no use, or ``ok``."""
         codes = np.where(self.unbounded(), 1, 3 * self.empty())
         if self.readings.mondrian is not None:
-            codes[self.calibration.scores.sizes[self.placement.codes] == 0] = 2
+            codes[self.unseen()] = 2
         return np.asarray(_STATUSES[codes])
 
     @property
@@ -198,10 +202,10 @@ class ConformalAnswers(Answers):
         """Which calibration answered."""
         return np.full(len(self), self.identify(), object)
 
-    def warn_if(self, unbounded: Array) -> None:
+    def warn_if(self, unbounded: Array, level: Fraction | None = None) -> None:
         """Say how many calibration rows unbounded answers lack."""
         if len(self) and unbounded.any():
-            scores, level = self.calibration.scores, self.request.confidence
+            scores, level = self.calibration.scores, level or self.request.confidence
             warnings.warn(
                 f"Some answers are unbounded: {suffix(level)}% confidence needs at least "
                 f"{count(self.calibration.rows_needed(level), 'calibration row')}"
@@ -213,14 +217,19 @@ class ConformalAnswers(Answers):
 
     def groups(self) -> dict[str, Categories]:
         """The rows by Mondrian category, if the input decides that."""
-        if self.readings.mondrian is None:
-            return {}
-        names, codes = self.calibration.scores.names or [], np.asarray(self.placement.codes)
-        return {CATEGORY: Categories(codes % (len(names) + 1), [*names, "(unseen)"])}
+        by_input = self.readings.mondrian is not None
+        return {CATEGORY: self.named(self.placement.codes)} if by_input else {}
 
-    def coverage(self, covered: Array, codes: Codes, within: str | None) -> Claim:
+    def named(self, codes: Codes) -> Categories:
+        """The calibration set's categories of these codes."""
+        names = self.calibration.scores.names or []
+        return Categories(np.asarray(codes) % (len(names) + 1), [*names, UNSEEN_CATEGORY])
+
+    def coverage(
+        self, covered: Array, codes: Codes, within: str | None, level: Fraction | None = None
+    ) -> Claim:
         """The promise of coverage, for rows that were ranked in the categories ``codes``."""
-        calibration, level = self.calibration, self.request.confidence
+        calibration, level = self.calibration, level or self.request.confidence
         sizes, error = calibration.scores.effective_sizes, Fraction(1 - level)
         expected = np.full(len(sizes), float(error))
         exact = calibration.guarantee == Guarantee.FINITE_SAMPLE and not calibration.two_sided

@@ -7,10 +7,11 @@ import pandas as pd
 
 from mlflow_conformal.core.assumptions import UNRECORDED, Assumption
 from mlflow_conformal.core.checks import refuse_rows
+from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.types import Array, ColumnName
-from mlflow_conformal.inputs.sources import LocalRows
+from mlflow_conformal.inputs.sources import LocalRows, refuse_several_targets
 from mlflow_conformal.inputs.table import Schema, Table
 from mlflow_conformal.inputs.used_rows import UsedRows
 from mlflow_conformal.premises.sample import Sample
@@ -44,6 +45,8 @@ class Calibration(Part, kind="calibration"):
         Those on which the predictor was chosen from among others.
     target_kind : {"float", "label"}
         How a file's targets are read, unless there are ``classes``.
+    outputs : list of str, optional
+        If ``y`` has several columns, their names, or else their positions as text.
     """
 
     schema: Schema
@@ -57,6 +60,7 @@ class Calibration(Part, kind="calibration"):
     candidates: list[dict[str, object]] | None = None
     selection_rows: UsedRows = _NO_ROWS
     target_kind: str = "float"
+    outputs: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -84,7 +88,22 @@ class Calibration(Part, kind="calibration"):
     def read(self, rows: LocalRows) -> tuple[Table, Array]:
         """Checked rows and targets."""
         refuse_rows(pd.isna(rows.y), "y is missing", "Label or remove those rows.")
-        return self.schema.read(rows.data), rows.y
+        return self.schema.read(rows.data), self.aligned(rows)
+
+    def aligned(self, rows: LocalRows) -> Array:
+        """The targets as given. Several are put in the order of ``outputs``, if both have names."""
+        if self.outputs is None:
+            refuse_several_targets(rows.y)
+            return rows.y
+        given, unnamed = rows.outputs or ["0"], list(map(str, range(len(self.outputs))))
+        if sorted(given) == sorted(self.outputs):
+            return rows.y[:, [given.index(name) for name in self.outputs]]
+        if len(given) == len(unnamed) and unnamed in (given, self.outputs):
+            return rows.y
+        raise ConformalError(
+            f"y must have the {len(unnamed)} columns of calibration, {listing(self.outputs)}, and "
+            f"it has {listing(rows.names) if rows.names else len(given)}."
+        )
 
     def pieces(self, rows: int) -> list[slice]:
         """How to cut so many rows, so that answering a piece takes bounded memory."""

@@ -111,7 +111,9 @@ class CalibrationSet(Part, kind="ledger"):
             names = list(dict.fromkeys([*names, *(newer.names or ())]))
             refuse_above(len(names), CATEGORIES, "categories", "Pool rare ones with min_size.")
             codes = Categories(codes, newer.names or ()).among(positions(names))
-        scores = {name: np.append(self.scores[name], own) for name, own in newer.scores.items()}
+        scores = {
+            name: np.concatenate([self.scores[name], own]) for name, own in newer.scores.items()
+        }
         return type(self)(scores, np.concatenate([self.codes, codes], dtype=np.int32), names)
 
     def take(self, rows: Array | slice) -> Self:

@@ -15,7 +15,12 @@ from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array, Estimator, PerRow, Seed, TableLike
 from mlflow_conformal.inputs.fingerprints import fingerprints, seed_for
-from mlflow_conformal.inputs.sources import LocalRows, labelled
+from mlflow_conformal.inputs.sources import (
+    LocalRows,
+    as_one_column,
+    labelled,
+    refuse_several_targets,
+)
 from mlflow_conformal.inputs.table import Schema, Table
 from mlflow_conformal.inputs.used_rows import UsedRows
 from mlflow_conformal.models.adapters import as_model
@@ -77,7 +82,10 @@ class Calibrator:
         """Learn the input's columns, and how to read the model's output."""
         if len(sample) == 0:
             raise ConformalError("There are no calibration rows.")
-        data = sample.rows.preview().data
+        shown = sample.rows.preview()
+        if not recipe.scorer.takes_several_targets:
+            refuse_several_targets(shown.y)
+        data = shown.data
         member = recipe.member(as_model(recipe.model), sample, data)
         schema = Schema.of(data, member.needed_columns(), member.model.columns_)
         recipe.scorer.bind(
@@ -85,7 +93,13 @@ class Calibrator:
         )
         seed = int(generator(recipe.random_state, "calibration").integers(2**31))
         return cls(
-            ConformalCalibration(schema, scorer=recipe.scorer, members=Members([member]), seed=seed)
+            ConformalCalibration(
+                schema,
+                outputs=shown.outputs,
+                scorer=recipe.scorer,
+                members=Members([member]),
+                seed=seed,
+            )
         )
 
     def find_training(
@@ -249,7 +263,9 @@ class Calibrator:
     def test(self, sample: Sample, new: Observed[Categories], scores: CalibrationSet) -> Assumption:
         """Whether the rows are exchangeable. A finding is also a warning."""
         errors = self.draft.scorer.errors(scores.scores)
-        found = exchangeability(sample, Scored(errors, new.y, scores.codes, new.fingerprints))
+        found = exchangeability(
+            sample, Scored(errors, as_one_column(new.y), scores.codes, new.fingerprints)
+        )
         if found.violated and found.status == "checked":
             message = f"The guarantee is only approximate. {found.detail}"
             warnings.warn(message, PremiseWarning, stacklevel=6)

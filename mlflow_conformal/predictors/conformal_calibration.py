@@ -67,7 +67,7 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
         self.scores.rankings  # noqa: B018
 
     def read(self, rows: LocalRows) -> tuple[Table, Array]:
-        return self.schema.read(rows.data), self.scorer.targets(rows.y)
+        return self.schema.read(rows.data), self.scorer.targets(self.aligned(rows))
 
     def pieces(self, rows: int) -> list[slice]:
         return self.members.pieces(rows)
@@ -117,7 +117,9 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
     def settings(self) -> dict[str, str]:
         member = self.members.first
         signals = {slot: signal.describe() for slot, signal in member.signals.items()}
-        found = {"model": member.model.describe()} | self.scorer.settings() | signals
+        own = self.scorer.settings()
+        found = {"model": member.model.describe()} | own | signals
+        found |= {slot: f"{signals[slot]} × {own[slot]}" for slot in own.keys() & signals.keys()}
         found |= {"adapt": "auto"} if self.scores.auto else {}
         return found | ({"nonconformity": found.pop("band")} if "band" in found else {})
 
@@ -133,7 +135,10 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
         if scores.weights is not None:
             table["effective_rows"] = effective
         table["highest_confidence"] = np.maximum(1 - (1 + self.two_sided) / (effective + 1), 0)
-        lacking = np.maximum(self.rows_needed(confidence) - effective, 0)
+        levels = self.scorer.levels(confidence, len(effective))
+        if set(levels) != {confidence}:
+            table["confidence"] = np.array(levels, float)
+        lacking = np.maximum([self.rows_needed(level) for level in levels] - effective, 0)
         table[f"rows_lacking_for_{suffix(confidence)}"] = lacking.round().astype(int)
         return table[self._expected()].reset_index(drop=True)
 
@@ -144,8 +149,14 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
 
     def warn_of_small_categories(self, confidence: Fraction) -> None:
         """Name the categories that have too few rows for ``confidence``."""
+        levels = np.array(self.scorer.levels(confidence, len(self.scores.sizes) - 1))
+        for level in dict.fromkeys(levels):
+            self._warn_at(level, levels == level)
+
+    def _warn_at(self, confidence: Fraction, among: Array) -> None:
         needed, sizes = self.rows_needed(confidence), self.scores.effective_sizes[:-1]
-        small, names = np.flatnonzero((sizes < needed) & self._expected()), self.scores.names
+        small = np.flatnonzero((sizes < needed) & self._expected() & among)
+        names = self.scores.names
         if not len(small):
             return
         unit = "entities" if self.scores.by_entity else "rows"
@@ -157,7 +168,7 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
             more = f", and {len(small) - 5:,} more fall short" * (len(small) > 5)
             message += f" in each category: {', '.join(shown)}{more}."
         result = " With fewer, an interval is unbounded and a class is in every set."
-        warnings.warn(message + result, UnboundedWarning, stacklevel=4)
+        warnings.warn(message + result, UnboundedWarning, stacklevel=5)
 
     def disclosures(self) -> list[str]:
         facts = [f"the scores of {count(len(self), 'calibration row')}", *super().disclosures()]

@@ -14,6 +14,7 @@ from mlflow_conformal.inputs.columns import ColumnType
 from mlflow_conformal.inputs.table import Schema, Table
 from mlflow_conformal.predictors.members import Member, Members, Readings
 from mlflow_conformal.signals.base import Column, Signal
+from mlflow_conformal.signals.mondrian import apart, sources_of
 
 _FEWEST_ROWS = 256
 _MOST_ROWS = 20_000
@@ -44,7 +45,9 @@ class _Trial:
 
     def __init__(self, member: Member, table: Table) -> None:
         self.member, self.table = member, table
-        signals = {slot: s for slot, s in member.signals.items() if not _is_ours(s.source())}
+        signals = {
+            slot: s for slot, s in member.signals.items() if not all(map(_is_ours, sources_of(s)))
+        }
         self.users_part = Member(member.model, signals)
         self._usual: dict[int, Readings[Array]] = {}
 
@@ -102,6 +105,8 @@ def _shuffled(table: Table, columns: Sequence[ColumnType]) -> Table:
 
 
 def _same(found: Array, usual: Array) -> bool:
+    if found.dtype.names:
+        return all(map(_same, apart(found), apart(usual)))
     if found.dtype.kind == usual.dtype.kind == "f":  # Threads may add up in another order.
         return bool(np.allclose(found, usual, rtol=1e-12, atol=0, equal_nan=True))
     return bool(pd.Series(found.ravel()).equals(pd.Series(usual.ravel())))

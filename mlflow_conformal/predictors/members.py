@@ -17,6 +17,7 @@ from mlflow_conformal.models.base import Batch, Model
 from mlflow_conformal.models.training import Training, gather
 from mlflow_conformal.models.votes import Summary, Votes
 from mlflow_conformal.signals.base import Signal
+from mlflow_conformal.signals.mondrian import sources_of
 
 C = TypeVar("C", Array, Categories)
 
@@ -48,7 +49,9 @@ class Member(Part, kind="member"):
 
     def sources(self) -> list[Signal]:
         """The distinct signals that learn and measure."""
-        return list(dict.fromkeys(signal.source() for signal in self.signals.values()))
+        return list(
+            dict.fromkeys(one for slot in self.signals.values() for one in sources_of(slot))
+        )
 
     def models(self) -> list[Model]:
         """The model, and the user's other models that signals call."""

@@ -25,6 +25,7 @@ from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 from mlflow_conformal.models.training import FOLDS, CrossFitted, Training, in_bag
 from mlflow_conformal.predictors.bootstrap import Bootstrap
 from mlflow_conformal.predictors.members import Member, Members, Readings
+from mlflow_conformal.signals.mondrian import sources_of
 
 Split: TypeAlias = tuple[Array, Array]
 
@@ -77,7 +78,7 @@ def fit(cv: Folds, new_member: Callable[[], Member], job: Job) -> Fitted:
             raise ConformalError("A forest's bags ignore groups. Use cv=5 with groups.")
         return _fit_out_of_bag(template, job)
     shared = template.signals.get("mondrian")
-    if shared is not None and (shared.source().reads_model or shared.source().needs_labels):
+    if shared is not None and any(s.reads_model or s.needs_labels for s in sources_of(shared)):
         raise ConformalError(
             f"{shared.describe()} is unsound with cv={cv!r}: each member would put a row in "
             "another category. Use categories of the input's columns, or cv='oob'."

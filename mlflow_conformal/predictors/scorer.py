@@ -1,5 +1,6 @@
 """What a conformal task adds to the shared calibration."""
 
+from fractions import Fraction
 from typing import ClassVar
 
 import numpy as np
@@ -19,6 +20,8 @@ class Scorer(Part):
 
     # The score that a stream's trackers follow, if one increases with the target.
     signed_score: ClassVar[str | None] = None
+    # Whether ``y`` may have several columns.
+    takes_several_targets: ClassVar[bool] = False
 
     @property
     def main_score(self) -> str:
@@ -55,6 +58,14 @@ class Scorer(Part):
     def categories(self, readings: Readings[Categories], y: Array) -> Categories | None:
         """The calibration rows' Mondrian categories."""
         return None if readings.mondrian is None else readings.mondrian.in_order()
+
+    def placed(self, readings: Readings[Categories]) -> Readings[Categories]:
+        """Test rows' readings, with their categories named as `categories` names them."""
+        return readings
+
+    def levels(self, confidence: Fraction, n_categories: int) -> list[Fraction]:
+        """The level of each category in a request for ``confidence``."""
+        return [confidence] * n_categories
 
     def settings(self) -> dict[str, str]:
         """The score, in words."""

@@ -1,5 +1,6 @@
 """Mondrian categorizers: each category gets the guarantee on its own (Vovk et al. 2005)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,13 @@ from mlflow_conformal.core import limits
 from mlflow_conformal.core.categories import MISSING, OTHER, Categories
 from mlflow_conformal.core.checks import as_count, as_floats, refuse_rows
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.parts import fresh
+from mlflow_conformal.core.parts import changed, fresh
 from mlflow_conformal.core.types import Array
+from mlflow_conformal.models.base import Batch
 from mlflow_conformal.signals.base import Column, Function, Prediction, Signal, is_function, name_of
 from mlflow_conformal.signals.difficulty import as_signal
+
+_NAME = str | int | np.integer
 
 
 class Categorizer(Signal):
@@ -29,13 +33,36 @@ class Categorizer(Signal):
         raise NotImplementedError
 
 
+def _side_by_side(columns: Sequence[Array]) -> Array:
+    """A structured array, in which each column keeps its type."""
+    return np.asarray(np.rec.fromarrays(list(columns)))
+
+
+def apart(measured: Array) -> list[Array]:
+    """The columns of a measurement, which has several if categories are crossed."""
+    return [measured[name] for name in measured.dtype.names or ()] or [measured]
+
+
+def _distinct(measured: Array) -> Categories:
+    parts = [Categories.of(column) for column in apart(measured)]
+    return parts[0] if len(parts) == 1 else Categories.crossed(parts)
+
+
+class Columns(Column, kind="columns"):
+    """Several columns of the input, side by side."""
+
+    def measure(self, batch: Batch) -> Array:
+        return _side_by_side([batch.table.column(name) for name in self.named_columns()])
+
+
 class Groups(Categorizer, kind="groups"):
     """One category for each value of a column, or of a function's result.
 
     Parameters
     ----------
-    column : str, int or callable
-        A column's name, its position in an array, or a function of the rows.
+    column : str, int, list or callable
+        A column's name, its position in an array, or a function of the rows. A list of columns
+        gives a category for each combination of their values.
     min_size : int, optional
         Pool values with fewer calibration rows, and unseen ones, into the category ``(other)``.
 
@@ -52,11 +79,19 @@ class Groups(Categorizer, kind="groups"):
         self.min_size = min_size
 
     def attach(self, difficulty: Signal | None) -> None:
-        named = isinstance(self.column, str | int | np.integer)
-        self.source_ = Column(self.column) if named else as_signal(self.column)
+        if isinstance(self.column, list | tuple):
+            if not self.column or not all(isinstance(name, _NAME) for name in self.column):
+                raise ConformalError(
+                    f"A list in Groups must name one or more columns, not {self.column!r}. To "
+                    "cross other categories, pass a list of them as mondrian."
+                )
+            self.source_ = Columns(list(self.column))
+        else:
+            named = isinstance(self.column, _NAME)
+            self.source_ = Column(self.column) if named else as_signal(self.column)
 
     def fit_unlabelled(self, measured: Array) -> None:
-        found = Categories.of(measured)
+        found = _distinct(measured)
         self.kept_: list[str] | None = None
         if self.min_size is not None:
             large = found.sizes() >= as_count(self.min_size, "min_size")
@@ -69,7 +104,7 @@ class Groups(Categorizer, kind="groups"):
         self._kept = frozenset(getattr(self, "kept_", None) or ())
 
     def transform(self, measured: Array) -> Categories:
-        found = Categories.of(measured)
+        found = _distinct(measured)
         if self.kept_ is None:
             return found
         names = [name if name in self._kept else OTHER for name in found.names]
@@ -151,8 +186,41 @@ class Bins(Categorizer, kind="bins"):
         return f"Bins({self.source_.describe()}, {self.n_bins})"
 
 
+class Crossed(Categorizer, kind="crossed"):
+    """One category for each combination of other categorizers' categories."""
+
+    def __init__(self, parts: Sequence[Categorizer]) -> None:
+        self.parts = parts
+
+    def read(self, batch: Batch) -> Array:
+        return _side_by_side([part.read(batch) for part in self.parts])
+
+    def fit_unlabelled(self, measured: Array) -> None:
+        self.parts = [changed(part) for part in self.parts]  # A recalibrated copy shares them.
+        for part, values in zip(self.parts, apart(measured), strict=True):
+            part.fit_unlabelled(values)
+        self.transform(measured).refuse_identifier(self.describe())
+
+    def transform(self, measured: Array) -> Categories:
+        pairs = zip(self.parts, apart(measured), strict=True)
+        return Categories.crossed([part.transform(values) for part, values in pairs])
+
+    def describe(self) -> str:
+        return " × ".join(part.describe() for part in self.parts)
+
+
+def sources_of(signal: Signal) -> list[Signal]:
+    """The signals that do the learning and measuring for one slot."""
+    if isinstance(signal, Crossed):
+        return [source for part in signal.parts for source in sources_of(part)]
+    return [signal.source()]
+
+
 def as_categorizer(spec: object, difficulty: Signal | None) -> Categorizer:
-    """The unfitted categorizer that a ``mondrian`` argument means."""
+    """The unfitted categorizer that a ``mondrian`` argument means. A list crosses its items."""
+    if isinstance(spec, list | tuple) and spec:
+        parts = [as_categorizer(item, difficulty) for item in spec]
+        return parts[0] if len(parts) == 1 else Crossed(parts)
     if isinstance(spec, Categorizer):
         categorizer = fresh(spec)
     elif isinstance(spec, Column):
@@ -162,7 +230,8 @@ def as_categorizer(spec: object, difficulty: Signal | None) -> Categorizer:
     else:
         raise ConformalError(
             f"{name_of(spec)} cannot serve as mondrian. Use Groups(column), Bins(of, n_bins), a "
-            "callable that gives categories, or for a classifier ByClass()."
+            "callable that gives categories, for a ConformalClassifier ByClass(), or a list of "
+            "these to cross them."
         )
     categorizer.attach(difficulty)
     return categorizer

@@ -40,6 +40,8 @@ def infer_task(
     fitting = [task for task in TASKS.values() if all(map(task.takes, set(options) & _TELLING))]
     if len(fitting) == 1:
         return fitting[0]
+    if rows.outputs:
+        return REGRESSION
     y = pd.Series(rows.y).dropna().infer_objects()
     estimator = None if model is None else model.native()
     if hasattr(estimator, "get_params"):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
-import pandas as pd
 from sklearn.base import ClassifierMixin
 
 from mlflow_conformal.core.checks import as_level
@@ -17,7 +16,8 @@ from mlflow_conformal.predictors.resampling import Folds
 from mlflow_conformal.signals.base import Signal, SignalLike
 from mlflow_conformal.signals.mondrian import as_categorizer
 from mlflow_conformal.tasks.classification.answers import ClassAnswers, fields_for, predicted_codes
-from mlflow_conformal.tasks.classification.partitions import ByRow
+from mlflow_conformal.tasks.classification.labels import as_classes
+from mlflow_conformal.tasks.classification.partitions import ByRow, split_mondrian
 from mlflow_conformal.tasks.classification.scorer import ClassScorer
 from mlflow_conformal.tasks.classification.scores import ClassScore, as_class_score
 
@@ -34,8 +34,8 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassAnswers], kin
     nonconformity : str, ClassScore or callable, default="hinge"
         ``"hinge"``, ``"margin"``, ``"aps"``, ``"raps"``, ``"saps"``, ``"top_k"``, a score of your
         own, or a function from probabilities of shape (n, n_classes) to scores of that shape.
-    mondrian : ByClass, Groups, Bins or callable, optional
-        Categories that each get the guarantee.
+    mondrian : ByClass, Groups, Bins, callable or list, optional
+        Categories that each get the guarantee. A list crosses them.
     classes : sequence, optional
         The labels of the model's columns, if neither it nor its output names them and they are not
         0 … k − 1 or booleans.
@@ -126,7 +126,7 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassAnswers], kin
         """
         request, parts = Request(as_level(confidence), {"smoothing": smoothing}, random_state), []
         for _, answers in self._in_pieces(X, request):
-            answers.warn_if(answers.unbounded_classes())
+            answers.warn_of_unbounded_classes()
             parts.append(answers.prediction_set)
         return concatenate(parts)
 
@@ -150,11 +150,11 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassAnswers], kin
         return fields_for(self.classes_)
 
     def _scorer(self) -> ClassScorer:
-        partition = self.mondrian if isinstance(self.mondrian, ByRow) else ByRow()
-        declared = np.asarray(pd.Index([] if self.classes is None else list(self.classes)))
-        return ClassScorer(as_class_score(self.nonconformity), partition, declared)
+        partition, _ = split_mondrian(self.mondrian)
+        return ClassScorer(
+            as_class_score(self.nonconformity), partition, classes=as_classes(self.classes)
+        )
 
     def _signals(self) -> dict[str, Signal]:
-        if isinstance(self.mondrian, ByRow | None):
-            return {}
-        return {"mondrian": as_categorizer(self.mondrian, None)}
+        _, of_rows = split_mondrian(self.mondrian)
+        return {"mondrian": as_categorizer(of_rows, None)} if of_rows else {}

@@ -1,105 +1,44 @@
 """From a classifier's probabilities and labels to calibration scores."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
-import pandas as pd
 
-from mlflow_conformal.core import limits
-from mlflow_conformal.core.assumptions import Assumption, Status
-from mlflow_conformal.core.categories import Categories, positions, spell
-from mlflow_conformal.core.checks import refuse_rows
-from mlflow_conformal.core.errors import ConformalError, count, listing
-from mlflow_conformal.core.types import Array, Numbers
+from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.types import Array, Codes, Numbers
 from mlflow_conformal.inputs.sources import LocalRows, SparkRows
 from mlflow_conformal.inputs.table import Table
-from mlflow_conformal.models.base import Batch, Model
-from mlflow_conformal.models.classes import backwards_class, better_order
+from mlflow_conformal.models.base import Model
 from mlflow_conformal.predictors.members import Readings
-from mlflow_conformal.predictors.scorer import Scorer
+from mlflow_conformal.tasks.classification.labels import LabelScorer
 from mlflow_conformal.tasks.classification.partitions import ByRow
 from mlflow_conformal.tasks.classification.scores import ClassScore
 
-_CHECKED_ROWS = 1_000
-_CLASS_ORDER: dict[str, tuple[Status, str]] = {
-    "model": ("checked", "The model names the class of each probability."),
-    "names": ("checked", "The names of the model's columns hold the labels."),
-    "classes": ("declared", "The model's columns are in the order of classes."),
-    "assumed": ("assumed", "The model's columns are in the order of the sorted labels."),
-}
 
-
-@dataclass(eq=False)
-class ClassScorer(Scorer, kind="class_scorer"):
-    """The ``score`` of each class, and the ``partition`` of pairs of a row and a class.
-
-    ``classes`` are those that the user gave, until ``bind`` finds them.
-    """
-
-    score: ClassScore
-    partition: ByRow
-    classes: Array
+class ClassScorer(LabelScorer, kind="class_scorer"):
+    """The ``score`` of each class, and the ``partition`` of pairs of a row and a class."""
 
     main_score = "plain"
 
-    @property
-    def labels(self) -> list[str]:
-        """The classes as text."""
-        return [spell(label) for label in self.classes.tolist()]
+    def __init__(self, score: ClassScore, partition: ByRow, classes: Array) -> None:
+        self.score, self.partition, self.classes = score, partition, classes
 
     def bind(self, model: Model, table: Table | None, rows: LocalRows | SparkRows) -> None:
-        declared = self.classes if len(self.classes) else None
-        if table is not None:
-            model.bind_classes(table, rows.labels(), declared)
-        elif declared is None:
-            model.classes_ = np.asarray(pd.Index(pd.unique(rows.labels())).dropna().sort_values())
-        else:
-            model.classes_ = declared
-        self.classes = classes = np.asarray(model.classes_)
-        if classes.ndim != 1 or not 2 <= len(classes) == len(set(self.labels)):
-            raise ConformalError(
-                f"Classes must be two or more distinct labels, not one class or repeats: "
-                f"{listing(classes.tolist())}."
-            )
-        limits.refuse_above(len(classes), limits.CATEGORIES, "classes", "Is this a regression?")
-        if table is not None and model.output_.source != "model":
-            self._refuse_backwards(model, table, self.targets(rows.preview().y))
+        super().bind(model, table, rows)
+        self.fixed_levels()
 
-    def adopt(self, bound: Scorer) -> None:
-        assert isinstance(bound, ClassScorer)
-        self.classes = bound.classes
+    def fixed_levels(self) -> dict[int, Fraction]:
+        """The levels of the classes that have their own, by position."""
+        return {
+            self.position_of(label, "ByClass"): as_level(level, f"The confidence of {label!r}")
+            for label, level in (self.partition.confidence or {}).items()
+        }
 
-    def _refuse_backwards(self, model: Model, table: Table, y: Array) -> None:
-        some = np.arange(0, len(y), -(-len(y) // _CHECKED_ROWS))
-        output = Batch(table.take(some), model).output
-        if model.output_.source == "classes":
-            if (order := better_order(output, y[some])) is not None:
-                raise ConformalError(
-                    "The labels contradict the order of classes. The model's columns fit "
-                    f"{listing(self.classes[order].tolist(), 10)} far better. Correct classes."
-                )
-        elif (code := backwards_class(output, y[some])) is not None:
-            raise ConformalError(
-                f"What was taken for the probability of {self.classes.tolist()[code]!r} is lowest "
-                "in that class's own rows. Pass classes=[…] (--classes) in the order of the "
-                "model's columns; a single column stands for the second of two."
-            )
-
-    def targets(self, y: Array) -> Array:
-        refuse_rows(pd.isna(y), "y is missing", "Label or remove those rows.")
-        # A file may spell True as 1, or 1 as True.
-        aliases = {"True": "1", "False": "0", "1": "True", "0": "False"}
-        index = positions(self.labels)
-        codes = Categories.of(y).among(
-            {aliases[n]: index[n] for n in aliases if n in index} | index
-        )
-        if (codes < 0).any():
-            raise ConformalError(
-                f"y has labels that the model does not know in {count(int((codes < 0).sum()))}: "
-                f"{listing(pd.Series(y[codes < 0]).unique().tolist())}. Its classes are "
-                f"{listing(self.classes.tolist(), 10)}. Correct the labels, or retrain the model."
-            )
-        return codes
+    def levels(self, confidence: Fraction, n_categories: int) -> list[Fraction]:
+        fixed = self.fixed_levels()
+        return [fixed.get(code % len(self.classes), confidence) for code in range(n_categories)]
 
     def compress(self, output: Array, y: Array, rng: np.random.Generator) -> Array:
         """The true class's plain score and, if there is one, its randomised score."""
@@ -110,12 +49,18 @@ class ClassScorer(Scorer, kind="class_scorer"):
         return dict(zip(("plain", "randomised"), readings.output.T.copy(), strict=False))
 
     def categories(self, readings: Readings[Categories], y: Array) -> Categories | None:
-        return self.partition.categories(
+        return self.partition._categories(
             super().categories(readings, y), Categories(y, self.labels)
         )
 
-    def settings(self) -> dict[str, str]:
-        return {"nonconformity": self.score._describe()} | self.partition.settings()
+    def placed(self, readings: Readings[Categories]) -> Readings[Categories]:
+        if readings.mondrian is None:
+            return readings
+        return replace(readings, mondrian=self.partition._placed(readings.mondrian, self.labels))
 
-    def assumptions(self, model: Model) -> list[Assumption]:
-        return [Assumption("class order", *_CLASS_ORDER[model.output_.source])]
+    def codes(self, of_rows: Codes, classes: Array) -> Codes:
+        """The category of each pair of a placed row and a class, in a shape that broadcasts."""
+        return self.partition._codes(of_rows, classes, len(self.classes))
+
+    def settings(self) -> dict[str, str]:
+        return {"nonconformity": self.score._describe()} | self.partition._settings()
