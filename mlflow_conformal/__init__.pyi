@@ -11,6 +11,12 @@ from .core.errors import PremiseWarning as PremiseWarning
 from .core.errors import UnboundedWarning as UnboundedWarning
 from .core.guarantee import Guarantee as Guarantee
 from .core.version import __version__ as __version__
+from .endpoint.feedback import Feedback as Feedback
+from .endpoint.feedback import feedback as feedback
+from .endpoint.renewal import Renewal as Renewal
+from .endpoint.renewal import renew as renew
+from .endpoint.saving import log_endpoint as log_endpoint
+from .endpoint.saving import save_endpoint as save_endpoint
 from .evaluation.comparison import Comparison as Comparison
 from .evaluation.description import Description as Description
 from .evaluation.description import describe as describe

@@ -30,6 +30,11 @@ def seeded():
     np.random.seed(0)  # noqa: NPY002
 
 
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_CONFORMAL_HOME", str(tmp_path / "home"))
+
+
 @pytest.fixture(scope="session")
 def data_path():
     """The path of a real table; the test is skipped without it."""

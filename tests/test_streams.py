@@ -1,6 +1,10 @@
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LinearRegression
@@ -153,3 +157,110 @@ def test_martingales_are_fair_and_find_a_change(martingale):
         400 <= martingale.first_alarm(mc.semi_online_p_values(scores, random_state=0), 0.01) < 500
     )
     assert np.isfinite(martingale.log_capital(np.zeros(3000))).all()
+
+
+def drifting(n, seed):
+    """Errors whose level and size wander, in two series of other scales."""
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"h": rng.uniform(10, 20, n), "series": np.arange(n) % 2})
+    wave = np.sin(np.arange(n) / 900)
+    return X, X["h"] + (1 + 99 * X["series"]) * (3 * wave + np.exp(wave) * rng.normal(size=n))
+
+
+def by_series(**options):
+    X, y = drifting(400, 0)
+    predictor = mc.ConformalRegressor(mc.Column("h"), mondrian=mc.Groups("series"), **options)
+    return predictor.calibrate(X, y, independent=True)
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 30), st.sampled_from([None, 7, 60]), st.lists(st.integers(0, 50), max_size=3))
+def test_late_labels_equal_calibrating_on_those_known(delay, window, cuts):
+    X, y = forecasts(80, 0)
+    y = np.round(y - X["h"]) + X["h"].round()
+    X = X.assign(h=X["h"].round(), row=range(80))
+
+    def calibrated(stop):
+        rows = slice(max(stop - (window or stop), 0), stop)
+        predictor = mc.ConformalRegressor(mc.Column("h"), mondrian=mc.Groups("region"))
+        return predictor.calibrate(X[rows], y[rows], independent=True)
+
+    stream, ends = mc.Stream(calibrated(30), 0.6, window), [30, *(30 + c for c in sorted(cuts)), 80]
+    found = np.vstack([stream.run(X[a:b], y[a:b], delay).intervals for a, b in pairwise(ends)])
+    for i in range(30, 80, 7):
+        known = calibrated(max(i - delay + 1, 30))
+        assert np.array_equal(found[i - 30], known.predict_interval(X[i : i + 1], 0.6)[0])
+    assert np.array_equal(
+        stream.predictor.predict_interval(X, 0.6), calibrated(80).predict_interval(X, 0.6)
+    )
+
+
+@pytest.mark.parametrize("adapt", ["auto", 0.01])
+def test_no_label_counts_before_its_delay_however_the_rows_are_cut(adapt):
+    X, y = drifting(5000, 1)
+    whole = mc.Stream(by_series(), adapt=adapt).run(X, y, delay=24)
+    stream, ends = mc.Stream(by_series(), adapt=adapt), [0, 1, 2, 30, 4500, 4501, 5000]
+    parts = [stream.run(X[a:b], y[a:b], delay=24).intervals for a, b in pairwise(ends)]
+    assert np.array_equal(np.vstack(parts), whole.intervals)
+    other = mc.Stream(by_series(), adapt=adapt).run(X, y + 1e4 * (X.index >= 4600), delay=24)
+    same = other.distribution.quantile(0.8) == whole.distribution.quantile(0.8)
+    assert np.array_equal(other.intervals[:4624], whole.intervals[:4624])
+    assert same[:4624].all() and not same[4624]
+
+
+@pytest.mark.parametrize("adapt", ["auto", 0.005])
+def test_intervals_and_quantiles_adapt_in_each_category(adapt):
+    X, y = drifting(12_000, 1)
+    result = mc.Stream(by_series(), adapt=adapt).run(X, y, delay=24)
+    met = {p: y <= result.distribution.quantile(p) for p in (0.2, 0.5, 0.8)}
+    rates = pd.DataFrame(met | {0.9: result.covered}).groupby(X["series"]).mean()
+    assert rates.to_numpy() == pytest.approx(np.tile([0.2, 0.5, 0.8, 0.9], (2, 1)), abs=0.02)
+    if adapt == "auto":
+        assert np.isfinite(result.intervals).all()
+        assert result.intervals == pytest.approx(result.distribution.interval(0.9))
+
+
+def test_an_automatic_stream_is_saved_served_and_continued(tmp_path):
+    X, y = drifting(5000, 1)
+    X.loc[3000:, "series"] = X.loc[3000:, "series"].replace(1, 7)
+    whole, first = (mc.Stream(by_series(), adapt="auto") for _ in range(2))
+    first.run(X[:2500], y[:2500])
+    mc.save_model(first.predictor, tmp_path / "m")
+    loaded = mc.load_model(tmp_path / "m")
+    assert mc.evaluate(loaded, X[2500:2900], y[2500:2900]).metrics["coverage_90"] > 0.8
+    expected = whole.run(X, y).intervals[2500:]
+    found = mc.Stream(loaded, adapt="auto").run(X[2500:], y[2500:]).intervals
+    assert found == pytest.approx(expected)
+    assert np.isinf(found).any(axis=1).sum() == 19  # The new series' first rows.
+    renewed = loaded.recalibrated(X[2500:3000], y[2500:3000], window=900, independent=True)
+    assert "adapt" not in renewed.method and loaded.method["adapt"] == "auto"
+
+
+def test_an_automatic_stream_takes_any_unit():
+    X, y = drifting(1500, 1)
+
+    def intervals(unit):
+        rows = {"h": X["h"] * unit}
+        predictor = mc.ConformalRegressor(mc.Column("h"))
+        predictor.calibrate({"h": rows["h"][:300]}, y[:300] * unit, independent=True)
+        stream = mc.Stream(predictor, adapt="auto")
+        return stream.run({"h": rows["h"][300:]}, y[300:] * unit, 5).intervals / unit
+
+    assert intervals(2.0**-40) == pytest.approx(intervals(2.0**40))
+
+
+def test_automatic_sets_on_electricity_with_late_labels(data_path):
+    X = pd.read_csv(data_path("elec2.csv.gz"))
+    y = X.pop("class")
+    forest = RandomForestClassifier(20, min_samples_leaf=5, random_state=0).fit(X[:5000], y[:5000])
+    classifier = mc.ConformalClassifier(forest, mondrian=mc.ByClass())
+    classifier.calibrate(X[5000:7000], y[5000:7000], time=np.arange(2000))
+    result = mc.Stream(classifier, adapt="auto").run(X[7000:], y[7000:], delay=48)
+    rates = [result.covered[y[7000:] == k].mean() for k in (0, 1)]
+    assert rates == pytest.approx([0.9, 0.9], abs=0.01) and result.levels.max() < 1
+
+
+@pytest.mark.parametrize("options", [{"adapt": "fast"}, {"adapt": True}, {"adapt": -1}])
+def test_a_wrong_adaptation_is_refused(options):
+    with pytest.raises(mc.ConformalError, match="adapt must be"):
+        mc.Stream(plain(), **options)

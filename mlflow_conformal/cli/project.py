@@ -10,9 +10,9 @@ from pathlib import Path
 
 from mlflow_conformal.cli.main import main
 
-_POSITIONAL = ("--uri", "--name", "--data")
+_POSITIONAL = ("--uri", "--name", "--data", "--labels")
 _FILES = ("--data", "--test", "--train", "--variants")
-_SWITCHES = ("--auto", "--dry-run", "--force", "--independent")
+_SWITCHES = ("--auto", "--dry-run", "--force", "--independent", "--renew")
 
 
 def arguments(given: list[str]) -> list[str]:

@@ -1,10 +1,12 @@
 """Read a predictor back from any MLflow model URI."""
 
 import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import mlflow
 import yaml
 from mlflow.models import Model
 
@@ -64,10 +66,22 @@ def load_for_pyfunc(data: Path, config: dict[str, Any]) -> ServedPredictor:
     data = data.absolute()
     code = Code(Files(data.parent.with_name("code")))
     take_off_path(code.files.path)
+    return _served(data, code, configured_level(config))
+
+
+def configured_level(config: dict[str, Any]) -> float | None:
+    """The confidence that a ``model_config`` sets, if any."""
     for name, value in config.items():
         if name != "confidence" and value is not None:
             raise ConformalError(f"model_config has no key {name!r}. It takes only 'confidence'.")
-    return _served(data, code, config.get("confidence"))
+    return None if config.get("confidence") is None else float(as_level(config["confidence"]))
+
+
+def metadata_of(uri: str) -> Model:
+    """The ``MLmodel`` file of a model in a store, without the rest."""
+    with tempfile.TemporaryDirectory() as local:
+        file = mlflow.artifacts.download_artifacts(f"{uri}/MLmodel", dst_path=local)
+        return _metadata(Path(file).parent, uri)
 
 
 def _metadata(folder: Path, uri: str) -> Model:
@@ -82,10 +96,10 @@ def _metadata(folder: Path, uri: str) -> Model:
     return metadata
 
 
-def _served(data: Path, code: Code, confidence: object = None) -> ServedPredictor:
+def _served(data: Path, code: Code, confidence: float | None = None) -> ServedPredictor:
     predictor, options = archive.read(data, code)
     if confidence is not None:
-        options["confidence"] = float(as_level(confidence))
+        options["confidence"] = confidence
     predictor.calibration_.confidence = options["confidence"]
     predictor.calibration_.warm_up()
     return ServedPredictor(predictor, ServingOptions(**options))

@@ -3,7 +3,8 @@
 import os
 import stat
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -79,9 +80,7 @@ def save_model(
         None if pip_requirements is None else list(pip_requirements),
         list(extra_pip_requirements or ()),
     )
-    target, shipped = Path(path).absolute(), [Path(one) for one in code_paths or ()]
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise ConformalError(f"{path} exists and is not empty. Save to a new folder.")
+    shipped = [Path(one) for one in code_paths or ()]
     model = Model() if mlflow_model is None else mlflow_model
     model.signature = signature_of(predictor, threshold_column, input_schema)
     model.add_flavor(
@@ -92,9 +91,8 @@ def save_model(
         guarantee=predictor.guarantee.value,
         calibration_id=predictor.calibration_id,
     )
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as staging:
-        data, whole = Path(staging, DATA), Path(staging, "model")
+    with staged(path) as (staging, whole):
+        data = staging / DATA
         data.parent.mkdir()
         needs = archive.write(predictor, data, asdict(options), shipped)
         extra = options.extra_pip_requirements
@@ -103,7 +101,7 @@ def save_model(
             loader_module=f"{PACKAGE.name}.flavor",
             data_path=str(data),
             code_paths=[str(one) for one in _once_each([PACKAGE, *needs.code])],
-            pip_requirements=requirements(needs, extra, Path(staging))
+            pip_requirements=requirements(needs, extra, staging)
             if pip_requirements is None
             else [*pip_requirements, *extra],
             # MLflow drops keys that are not declared, so the likely slips are, to be refused.
@@ -112,6 +110,17 @@ def save_model(
             metadata=metadata,
             mlflow_model=model,
         )
+
+
+@contextmanager
+def staged(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
+    """A scratch folder, and where to save a model that moves to ``path`` once it is whole."""
+    target = Path(path).absolute()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise ConformalError(f"{path} exists and is not empty. Save to a new folder.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as staging:
+        yield Path(staging), (whole := Path(staging, "model"))
         for name in _UV_FILES:
             (whole / name).unlink(missing_ok=True)
         _open_up(whole)

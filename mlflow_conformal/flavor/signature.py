@@ -1,5 +1,6 @@
 """The signature of a saved predictor."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mlflow
@@ -9,7 +10,7 @@ from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema, Tens
 from mlflow.types.schema import AnyType, Array, Map
 from packaging.version import Version
 
-from mlflow_conformal.core.contracts import Field
+from mlflow_conformal.core.contracts import Field, Param
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.inputs.columns import ColumnType
 from mlflow_conformal.predictors.base import Predictor
@@ -27,15 +28,25 @@ def signature_of(
     input_schema: bool | None,
 ) -> ModelSignature:
     """Inputs where they help, the reply's columns, and the params."""
-    params = [
-        ParamSpec(one.name, _type(one.dtype), one.read(None), (-1,) if one.many else None)
-        for one in predictor.params()
-    ]
-    slips = [slip for param in predictor.params() for slip in param.slips]
-    params += [ParamSpec(slip, DataType.double, None) for slip in slips]
-    outputs = [ColSpec(_output_type(f), f.name, not f.nullable) for f in predictor.fields()]
     inputs = _inputs(predictor, threshold_column, input_schema)
-    return ModelSignature(inputs, Schema([*outputs]), ParamSchema(params))
+    return ModelSignature(
+        inputs, output_schema(predictor.fields()), param_schema(predictor.params())
+    )
+
+
+def output_schema(fields: Sequence[Field]) -> Schema:
+    """The reply's columns."""
+    return Schema([ColSpec(_output_type(f), f.name, not f.nullable) for f in fields])
+
+
+def param_schema(params: Sequence[Param]) -> ParamSchema:
+    """The params, and the likely slips for them."""
+    specs = [
+        ParamSpec(one.name, _type(one.dtype), one.read(None), (-1,) if one.many else None)
+        for one in params
+    ]
+    slips = [ParamSpec(slip, DataType.double, None) for param in params for slip in param.slips]
+    return ParamSchema(specs + slips)
 
 
 def _inputs(predictor: Predictor, threshold_column: str | None, wanted: bool | None) -> Any:

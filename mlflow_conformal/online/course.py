@@ -39,7 +39,7 @@ def as_adaptation(adapt: object) -> Adaptation:
 
 
 class Course:
-    """A stream's state. The scores of its ``calibration`` end with those of rows that still wait."""
+    """A stream's state. Its ``calibration`` ends with the rows that still wait for their turn."""
 
     def __init__(
         self,

@@ -20,6 +20,14 @@ from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.tasks.regression.predictor import ConformalRegressor
 
 
+def streamable(predictor: object) -> ConformalPredictor[Any]:
+    """Refuse a predictor whose scores new ones cannot join."""
+    if not isinstance(predictor := as_predictor(predictor), ConformalPredictor):
+        raise ConformalError(f"A predictor for {predictor.task} has no scores to stream.")
+    predictor.calibration_.require_extensible("A stream")
+    return predictor
+
+
 class Stream:
     """Predict a row, observe its label, add its score, and go on to the next.
 
@@ -61,9 +69,7 @@ class Stream:
         smoothing: bool = False,
         random_state: Seed = None,
     ) -> None:
-        if not isinstance(predictor := as_predictor(predictor), ConformalPredictor):
-            raise ConformalError(f"A predictor for {predictor.task} has no scores to stream.")
-        predictor.calibration_.require_extensible("A stream")
+        predictor = streamable(predictor)
         self.confidence = as_level(confidence)
         self.window = None if window is None else as_count(window, "window")
         self.adapt = as_adaptation(adapt)

@@ -79,8 +79,8 @@ class Tracker(Part, kind="tracker"):
     ) -> tuple[Array, Array, Array]:
         """Give the centre and spread of the rows from ``first`` on, learning each ``delay`` later.
 
-        Also gives their standardized scores, with bursts damped. The earlier rows have their ``notes`` already.
-        With a ``delay`` of 0 nothing changes.
+        Also gives their standardized scores, with bursts damped. The earlier rows have their
+        ``notes`` already. With a ``delay`` of 0 nothing changes.
         """
         from mlflow_conformal.ranking.kernels import track
 

@@ -1,0 +1,253 @@
+"""Replace the live version by one that has learnt from the labels of what was served."""
+
+import json
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+
+from mlflow_conformal.core.checks import as_amount, as_count, as_level, capped, suffix
+from mlflow_conformal.core.contracts import Request
+from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.parts import changed
+from mlflow_conformal.core.records import take_rows
+from mlflow_conformal.core.types import Array
+from mlflow_conformal.endpoint.feedback import Lineage
+from mlflow_conformal.endpoint.inbox import Inbox
+from mlflow_conformal.endpoint.judging import (
+    LABELLED_AT,
+    OUTCOME,
+    RecordedReport,
+    Y,
+    load_judge,
+)
+from mlflow_conformal.endpoint.ledger import REPLAYED_ROWS, Ledger, opened
+from mlflow_conformal.endpoint.records import SERVED_AT, Record, joined, to_record, to_table
+from mlflow_conformal.evaluation.evidence import Evidence
+from mlflow_conformal.evaluation.gate import clearly_positive, tested_claims
+from mlflow_conformal.evaluation.report import Report
+from mlflow_conformal.flavor.loading import load
+from mlflow_conformal.lifecycle.monitor import has_alarmed
+from mlflow_conformal.lifecycle.recalibration import log_child
+from mlflow_conformal.lifecycle.registry import Promotion, conclude
+from mlflow_conformal.lifecycle.runs import RunLog, in_run
+from mlflow_conformal.lifecycle.tracking import write_report
+from mlflow_conformal.lifecycle.versions import alias_in, registered_model, require_holder, uri_of
+from mlflow_conformal.online.course import Course
+from mlflow_conformal.online.stream import streamable
+from mlflow_conformal.predictors.conformal import ConformalPredictor, answers_type
+from mlflow_conformal.ranking.tracker import STEADY
+
+_FEWEST_MISSES, _DELAYS_A_REPLAY = 10, 20
+_MOST_VACUOUS = 0.02
+Outcome = Literal["pass", "fail", "inconclusive"]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Renewal(Promotion):
+    """A `Promotion` that judged a replay. It is true only if the alias moved.
+
+    Attributes
+    ----------
+    outcome : {"pass", "fail", "inconclusive"}
+        Whether the replay holds its level.
+    version, previous : str
+        The version that is live now, and the one that was.
+    report : Report or None
+        How the replay did, if there was one.
+
+    Examples
+    --------
+    >>> _ = mc.log_model(predictor, registered_model_name="price")
+    >>> _ = mc.promote("models:/price/1", X_test, y_test)
+    >>> mc.save_endpoint("models:/price@champion", "endpoint")
+    >>> mc.renew("models:/price@champion").outcome
+    'inconclusive'
+    """
+
+    report: Report | None  # type: ignore[assignment]
+    evidence: Evidence | None  # type: ignore[assignment]
+
+    def __bool__(self) -> bool:
+        return self.moved
+
+    def blocks(self) -> list[str | pd.DataFrame]:
+        alias = f"{self.name}@{self.alias}"
+        heading = f"Not renewed: {alias} stays on version {self.previous}"
+        if self.moved:
+            heading = f"Renewed: {alias} now points to version {self.version} (was {self.previous})"
+        return [heading, *(f"  - {reason}" for reason in self.reasons)]
+
+
+def renew(
+    model_uri: str,
+    delay: int | None = None,
+    tolerance: float | None = None,
+    margin: float = 0.05,
+    dry_run: bool = False,
+) -> Renewal:
+    """Give an alias a version that has adapted to recent labels, if the live one needs that.
+
+    The answers that `feedback` labelled since the last renewal go through a `Stream` with
+    ``adapt="auto"``, and each is judged before its label is used. If that replay holds its level,
+    and the live version has alarmed or is clearly less efficient, the stream's last state becomes
+    a new version with the alias. Otherwise nothing is written.
+
+    Parameters
+    ----------
+    model_uri : str
+        The alias that an endpoint follows, such as ``models:/price@champion``.
+    delay : int, optional
+        As for `Stream.run`. By default it is the number of answers that were usually served while
+        one waited for its label, and at most a twentieth of the replay.
+    tolerance, margin
+        As for `gate`: how far the replay's coverage may fall short, and how much less efficient
+        than the replay the live version may be.
+    dry_run : bool, default=False
+        Decide, but write nothing.
+
+    Returns
+    -------
+    Renewal
+        A `Promotion` whose ``reasons`` say why the alias ``moved`` or did not.
+
+    Examples
+    --------
+    >>> import mlflow
+    >>> _ = mc.log_model(predictor, registered_model_name="price")
+    >>> _ = mc.promote("models:/price/1", X_test, y_test)
+    >>> mc.save_endpoint("models:/price@champion", "endpoint")
+    >>> reply = mlflow.pyfunc.load_model("endpoint").predict(X_test)
+    >>> _ = mc.feedback("models:/price@champion", reply, y_test + 3)
+    >>> mc.renew("models:/price@champion").version
+    '2'
+    """
+    if alias_in(model_uri) is None:
+        raise ConformalError(
+            f"renew moves an alias, as in models:/price@champion, not {model_uri}."
+        )
+    inbox, margin = Inbox(model_uri), as_amount(margin, "margin")
+    with opened(inbox) as ledger:
+        model, alias = registered_model(inbox.name), str(inbox.alias)
+        number = require_holder(model, alias)
+        live = inbox.client.get_model_version(model.name, number)
+        names: Any = {"name": model.name, "alias": alias, "version": number, "previous": number}
+        result = Renewal("inconclusive", [], rows_needed=None, report=None, evidence=None, **names)
+        judge = load_judge(live)
+        try:
+            judge = streamable(judge)
+        except ConformalError as error:
+            return replace(
+                result, reasons=[f"{error} So only `recalibrate` can renew this version."]
+            )
+        record, level = _unlearnt(ledger, live, judge), as_level(judge.calibration_.confidence)
+        rows, needed = len(record.get(Y, ())), int(_FEWEST_MISSES / min(level, 1 - level))
+        if rows < needed:
+            reason = f"It has {count(rows, 'labelled answer')} to learn from, and needs {needed:,}."
+            return replace(result, reasons=[reason], rows_needed=needed - rows)
+        replay = _replay(judge, record, level, _usual_delay(record) if delay is None else delay)
+        outcome, due, reasons = _decide(replay, has_alarmed(live), needed, tolerance, margin)
+        result = replace(result, outcome=outcome, reasons=reasons, report=replay.report)
+        result = replace(result, evidence=replay.report.evidence())
+        if not due or dry_run:
+            return replace(result, reasons=reasons + ["This was a dry run."] * due)
+        return _log_and_move(result, replay, ledger, model, live)
+
+
+def _unlearnt(ledger: Ledger, live: ModelVersion, judge: ConformalPredictor[Any]) -> Record:
+    """The latest labelled answers of the live version's model that it has not learnt from."""
+    origin, step = Lineage.of(live, ledger.inbox)
+    paths = [one.path for one in ledger.state.labelled if one.origin == origin and one.step > step]
+    if not paths:
+        return {}
+    tables = [to_record(table) for table in ledger.read(paths)]
+    for one in tables:  # Files may spell the same labels with other types.
+        one[Y] = judge.calibration_.scorer.targets(one[Y])
+    record = to_record(joined(list(map(to_table, tables))).sort_by(SERVED_AT))
+    latest = np.flatnonzero(~pd.Index(record[OUTCOME]).duplicated("last"))
+    return take_rows(record, latest[-REPLAYED_ROWS:])
+
+
+def _usual_delay(record: Record) -> int:
+    served = record[SERVED_AT]
+    waits = np.searchsorted(served, record[LABELLED_AT]) - np.arange(len(served))
+    return int(np.clip(np.median(waits), 1, max(len(served) // _DELAYS_A_REPLAY, 1)))
+
+
+class Replay(NamedTuple):
+    """A stream's ``course`` and ``report``, and what the live version's answers cost instead."""
+
+    course: Course
+    report: RecordedReport
+    live_costs: Array
+    delay: int
+
+
+def _replay(judge: ConformalPredictor[Any], record: Record, level: Fraction, delay: int) -> Replay:
+    calibration, request = judge.calibration_, Request(level, {"smoothing": False}, None, "none")
+    y, course = record[Y], Course(calibration, level, None, "auto")
+    live, replayed = (answers_type(judge).from_record(calibration, record, request) for _ in "ab")
+    # A served version has only the steady tracker, so the replay must do with that too.
+    course.advance(replayed, y, record[OUTCOME], as_count(delay, "delay"), STEADY)
+    report = RecordedReport.of(judge, record, level, replayed.judge(y))
+    return Replay(course, report, live.judge(y).cost.values, delay)
+
+
+def _decide(
+    replay: Replay, alarmed: bool, needed: int, tolerance: float | None, margin: float
+) -> tuple[Outcome, bool, list[str]]:
+    """Whether the replay holds its level, whether a renewal is due, and why."""
+    outcomes, whole = replay.report.evaluation.outcomes, replay.report.evidence()
+    claim, rows = outcomes.claims[0], len(whole)
+    reasons = [
+        f"Replayed with labels {count(replay.delay)} late, {claim.name} is {claim.rate:.1%} on "
+        f"{count(rows, 'labelled answer')}; {suffix(1 - claim.bound)}% is promised."
+    ]
+    # No stream can foresee a change. What counts is that it has caught up since.
+    stretches = [whole] + [whole.without(whole.table.index < rows // 2)] * (rows >= 2 * needed)
+    for evidence in stretches:
+        tests = tested_claims(evidence, tolerance)
+        faults = tests[tests["refuted"] | tests["overall"] & (tests["rate"] < tests["floor"])]
+        if faults.empty:
+            break
+    if evidence is not whole:
+        reasons.append(f"In the later half it is {tests['rate'].iloc[0]:.1%}.")
+    if len(faults):
+        worst = faults.sort_values("p").iloc[0]
+        reason = (
+            f"{worst.subject} is {worst.rate:.1%} there, so the replay does not hold its level."
+        )
+        return "fail", False, [*reasons, reason]
+    if (vacuous := np.asarray(outcomes.vacuous)[rows // 2 :].mean()) > _MOST_VACUOUS:
+        reason = (
+            f"{vacuous:.1%} of its later answers are unbounded: their categories need more rows."
+        )
+        return "inconclusive", False, [*reasons, reason]
+    new, old = capped(np.array([outcomes.cost.values, replay.live_costs], np.float64))
+    costs = f"{outcomes.cost.words} is {old.mean():.4g} against the replay's {new.mean():.4g}"
+    if alarmed:
+        return "pass", True, [*reasons, f"The live version has alarmed. Its {costs}."]
+    # A version that has not failed gives way only to one that the gate would pass.
+    due = tests["shown"].iloc[0] and clearly_positive(old - new - margin * np.abs(new), whole)
+    verdict = (
+        "is clearly less efficient" if due else "has not alarmed, nor been shown less efficient"
+    )
+    return "pass", bool(due), [*reasons, f"The live version {verdict}: its {costs}."]
+
+
+def _log_and_move(
+    result: Renewal, replay: Replay, ledger: Ledger, model: RegisteredModel, live: ModelVersion
+) -> Renewal:
+    parent, final, inbox = load(uri_of(live)), replay.course.final(), ledger.inbox
+    members = streamable(parent.predictor).calibration_.members
+    predictor = changed(parent.predictor, calibration_=replace(final, members=members))
+    lineage = json.dumps([inbox.run_id, Lineage.of(live, inbox).origin, ledger.state.step])
+    with in_run(f"renew {model.name} v{live.version}", child=True) as run_id:
+        info = log_child(predictor, parent, uri_of(live), model.name, renewal=lineage)
+        version = inbox.client.get_model_version(model.name, str(info.registered_model_version))
+        write_report(log := RunLog(run_id, info.model_id), replay.report, plots=False)
+        result = replace(result, version=str(version.version), run_id=run_id)
+        return conclude(log, model, version, result, final.confidence, "renew")
