@@ -5,13 +5,18 @@ BIN := $(VENV)/bin
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-install test-stores lint bench
+.PHONY: demo test test-flavors test-install test-stores lint bench
 
 demo: $(VENV)/.package
 	$(BIN)/mlflow-conformal demo
 
 test: $(VENV)/.tools
 	$(BIN)/python -m pytest -q -n 2
+
+# Installs the libraries of the models that are tested, and downloads DistilBERT. Spark needs Java.
+test-flavors: $(VENV)/.tools
+	$(BIN)/python -m pip install -q torch==2.13.0 transformers onnx onnxruntime skl2onnx prophet
+	$(BIN)/python -m pytest -q -m flavors tests/flavors
 
 # Builds many fresh environments from the package index, which takes some minutes.
 test-install: $(VENV)/.tools

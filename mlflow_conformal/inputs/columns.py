@@ -20,6 +20,7 @@ from mlflow_conformal.inputs.spelling import (
     is_fixed_word,
     zero_padded,
 )
+from mlflow_conformal.inputs.tensors import as_elements, element_type
 from mlflow_conformal.inputs.times import as_times
 
 _EXACT_FLOATS = 2**53
@@ -60,6 +61,8 @@ class ColumnType(Part, kind="column_type"):
         The time zone of times that carry none, if Spark's session gave it.
     complete
         Whether no calibration row had a gap here, or None if that is not known.
+    element
+        If each cell of an ``other`` column is a numeric array, the dtype of those.
     """
 
     name: ColumnName
@@ -75,6 +78,7 @@ class ColumnType(Part, kind="column_type"):
     content: "ColumnType | None" = None
     clock: str = ""
     complete: bool | None = None
+    element: str = ""
 
     @classmethod
     def of(cls, name: ColumnName, column: pd.Series, clock: str = "") -> Self:
@@ -90,6 +94,8 @@ class ColumnType(Part, kind="column_type"):
         elif kind == "text":
             texts = column.dropna().unique().tolist()
             found |= format_of(texts) | {"coded": any(map(as_parsed, texts))}
+        elif kind == "other":
+            found["element"] = element_type(column)
         return cls(name, kind, str(column.dtype), **found)
 
     def without_levels(self) -> Self:
@@ -141,6 +147,9 @@ class ColumnType(Part, kind="column_type"):
         """The same values in the calibration dtype. No value changes its meaning."""
         if self.kind == "category":
             return self._categorical(column)
+        if self.element:
+            cells = [as_elements(cell, self.element, self.title) for cell in column]
+            return pd.Series(cells, column.index, object)
         if self.kind == "other" or self.accepts(str(column.dtype)):
             return column
         if self.numeric:

@@ -1,5 +1,6 @@
 """Hashes of rows, to notice rows that are used twice. Saved models depend on them."""
 
+import hashlib
 import zlib
 from collections.abc import Callable
 from numbers import Integral
@@ -13,7 +14,7 @@ from mlflow_conformal.core.checks import generator
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.threads import pieces
-from mlflow_conformal.core.types import Array, Seed, TableLike
+from mlflow_conformal.core.types import Array, ColumnName, Seed, TableLike
 from mlflow_conformal.inputs.table import Table
 
 BY_CHANCE = 1e-6
@@ -28,11 +29,19 @@ def fingerprints(table: Table, y: Array | None = None) -> Array:
     else:
         numeric = [name for name in schema.names if name in schema.numeric]
         blocks = [table.numbers(numeric)] if numeric else []
-        blocks += [table.column(n)[:, None] for n in schema.names if n not in schema.numeric]
+        blocks += [_cells(table, n)[:, None] for n in schema.names if n not in schema.numeric]
     hashes = np.zeros(len(table), np.uint64)
     for block in blocks:
         hashes = _scramble(hashes + _hash_rows(block))
     return hashes if y is None else with_column(hashes, y)
+
+
+def _cells(table: Table, name: ColumnName) -> Array:
+    """A column. Arrays give way to a digest, since their text leaves out most of a large one."""
+    cells = table.column(name)
+    if not table.schema.types[name].element:
+        return cells
+    return np.array([hashlib.sha256(cell.tobytes()).hexdigest() for cell in cells], object)
 
 
 def with_column(hashes: Array, values: Array) -> Array:

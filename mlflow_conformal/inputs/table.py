@@ -14,6 +14,7 @@ from mlflow_conformal.core.errors import ConformalError, count, listing, suggest
 from mlflow_conformal.core.parts import Part, changed
 from mlflow_conformal.core.types import Array, ColumnName, TableLike
 from mlflow_conformal.inputs.columns import ColumnType
+from mlflow_conformal.inputs.tensors import as_column, from_tensor
 from mlflow_conformal.inputs.times import SESSION_ZONES, from_session
 
 
@@ -27,10 +28,10 @@ def as_data(X: TableLike) -> TableLike:
         return as_data(X.to_pandas())
     try:
         if isinstance(X, Mapping):
-            return pd.DataFrame({name: np.atleast_1d(values) for name, values in X.items()})
+            return pd.DataFrame({name: as_column(values) for name, values in X.items()})
         if isinstance(X, list) and X and isinstance(X[0], Mapping):
             return pd.DataFrame([{k: np.asarray(v)[()] for k, v in row.items()} for row in X])
-        array = np.asarray(X)
+        array = np.asarray(from_tensor(X))
     except ValueError as error:
         raise ConformalError(f"X is not a table with rows of equal length: {error}") from None
     if array.ndim == 0:

@@ -6,10 +6,12 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.errors import ConformalError, as_conformal_error
 from mlflow_conformal.core.parts import Part, State, restore
+from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.core.types import Array, ColumnName, Estimator, TableLike
 from mlflow_conformal.inputs.table import Table, take
 from mlflow_conformal.models.classes import (
@@ -18,8 +20,11 @@ from mlflow_conformal.models.classes import (
     labels_only,
     match_classes,
     scale_of,
+    values_only,
 )
+from mlflow_conformal.models.row_order import refuse_sorting
 from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
+from mlflow_conformal.models.selection import Selected, Selection
 from mlflow_conformal.models.values import as_values
 from mlflow_conformal.models.votes import Summary
 from mlflow_conformal.models.watch import Watch
@@ -39,6 +44,8 @@ class Model(Part):
         The labels of the output's columns, or None for regression.
     output_
         How a classifier's own answer becomes probabilities.
+    selection_
+        What an `Output` says about the model's answer.
     n_outputs_
         If set, a regression's output has shape ``(n, n_outputs_)``, and otherwise ``(n,)``.
     output_names_
@@ -50,6 +57,7 @@ class Model(Part):
     columns_: list[ColumnName] | None = None
     classes_: Array | None = None
     output_ = ClassOutput()
+    selection_ = Selection()
     n_outputs_: int | None = None
     output_names_: list[ColumnName] | None = None
     _watch: Watch | None = None
@@ -71,8 +79,18 @@ class Model(Part):
 
     def watch(self, table: Table | None = None) -> None:
         """From now on, notice if the model changes its answers on some of these rows."""
+        if table is not None:
+            table = self.sample(table)
+            self._refuse_misplaced_answers(table)
         if self.borrowed is not None:
             self._watch = Watch(self.borrowed, self._present_output, table)
+
+    def sample(self, table: Table) -> Table:
+        """Enough of the rows to tell what the model's output is."""
+        return evenly_spaced(table, SAMPLE_ROWS)
+
+    def _refuse_misplaced_answers(self, table: Table) -> None:
+        refuse_sorting(self._present_output, table, self.describe())
 
     def _present_output(self, table: Table) -> Array:
         return self._run(Batch(table, self), ())[None]
@@ -106,9 +124,26 @@ class Model(Part):
         """A copy that is fitted anew on some ``rows``; or this model, if it cannot be fitted."""
         return self
 
-    def predict(self, batch: "Batch") -> TableLike:
-        """The model's own answer, unchecked."""
+    def call(self, batch: "Batch") -> Any:
+        """The model's own answer, in whatever form."""
         raise NotImplementedError
+
+    def predict(self, batch: "Batch") -> TableLike:
+        """The part of that answer which is wanted, unchecked."""
+        return self._select(batch).values
+
+    def _select(self, batch: "Batch") -> Selected:
+        size = self._batch_size(batch.table)
+        if size is None or len(batch) <= size:
+            return self._select_piece(batch)
+        parts = (Batch(batch.table.take(rows), self) for rows in pieces(len(batch), size))
+        return Selected.joined([self._select_piece(part) for part in parts])
+
+    def _select_piece(self, batch: "Batch") -> Selected:
+        return self.selection_.read(self.call(batch), batch.table)
+
+    def _batch_size(self, table: Table) -> int | None:
+        return self.selection_.batch_size
 
     def describe(self) -> str:
         """A short name for reports."""
@@ -117,6 +152,9 @@ class Model(Part):
     def identity(self) -> Hashable:
         """Equal for adapters that give the same output."""
         self.refuse_changes()  # Another adapter's output is about to stand for this one's.
+        return self._origin(), self.selection_.kind, repr(self.selection_.column)
+
+    def _origin(self) -> Hashable:
         return id(self if self.borrowed is None else self.borrowed)
 
     def features(self, table: Table) -> TableLike:
@@ -147,21 +185,24 @@ class Model(Part):
         with as_conformal_error("The model"):
             output = self.predict(batch)
         if self.classes_ is None:
-            return {None: as_values(output, rows, self.n_outputs_, self.output_names_)}
+            values = as_values(output, rows, self.n_outputs_, self.output_names_)
+            return {None: special.expit(values) if self.selection_.kind == "logits" else values}
         return {None: self.output_.probabilities(output, self.classes_, rows)}
 
     def bind_classes(self, table: Table, labels: Array, declared: Array | None) -> None:
         """Learn what the output's columns stand for, from calibration rows and their labels."""
         self.classes_ = np.zeros(0)  # Asks for probabilities.
         with as_conformal_error("The model"):
-            output = self.predict(Batch(evenly_spaced(table, SAMPLE_ROWS), self))
+            output, kind = self._select(Batch(self.sample(table), self))
+            if kind == "values":
+                raise values_only()
             if could_be_labels(output) and could_be_labels(self.predict(Batch(table, self))):
                 raise labels_only()
         width = np.shape(output)[1] if np.ndim(output) == 2 else 1
         self.classes_, self.output_ = match_classes(self._names_of(output), width, labels, declared)
         if isinstance(output, pd.DataFrame) and self.output_.names:
             output = output.rename(columns=spell)[self.output_.names]
-        self.output_.scale = scale_of(output)
+        self.output_.scale = scale_of(output, kind)
 
     def _names_of(self, output: TableLike) -> Sequence[ColumnName] | None:
         if isinstance(output, pd.Series):

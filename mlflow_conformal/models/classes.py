@@ -20,7 +20,8 @@ Source: TypeAlias = Literal["model", "names", "classes", "assumed"]
 
 _CONTRACT = (
     "A classifier must give a probability or a logit for each class, as an array or as a table "
-    "with the labels in its column names; with two classes, that of one is enough."
+    "with the labels in its column names; with two classes, that of one is enough. Output(model, "
+    "kind=…, column=…) says which output to read, and whether it holds logits."
 )
 _CHANCE = r"(?:p|pr|prob|proba|probability(?:.of)?|score)"
 _BACKWARDS_Z = 4
@@ -85,6 +86,13 @@ def labels_only() -> ConformalError:
     return ConformalError(f"The model gives labels, not probabilities. {_CONTRACT}")
 
 
+def values_only() -> ConformalError:
+    """The error for a classifier whose output was declared to be amounts."""
+    return ConformalError(
+        "kind='values' is for a regressor. A classifier gives 'probabilities' or 'logits'."
+    )
+
+
 def could_be_labels(output: TableLike) -> bool:
     """Whether the output is one column without fractions."""
     array = np.asarray(output)
@@ -93,9 +101,16 @@ def could_be_labels(output: TableLike) -> bool:
     return array.dtype.kind != "f" or bool((array == np.rint(array)).all())
 
 
-def scale_of(output: TableLike) -> Scale:
-    """What the numbers in an output must be, given their range and their sums."""
+def scale_of(output: TableLike, kind: str | None = None) -> Scale:
+    """What the numbers in an output are: the ``kind`` given, or what their range and sums show."""
+    if kind == "logits":
+        return "logits"
     values = as_finite(output, "The model's probability")
+    if kind == "probabilities" and not -1e-6 <= values.min() <= values.max() <= 1 + 1e-6:
+        raise ConformalError(
+            f"The model's output runs from {values.min():.3g} to {values.max():.3g}, so it does "
+            "not hold probabilities. Pass kind='logits' if it holds those."
+        )
     if values.min() >= -1e-6 and (values.max() <= 1 + 1e-6 or values.size == len(values)):
         return "probabilities"
     sums = values.reshape(len(values), -1).sum(axis=1)

@@ -24,6 +24,7 @@ from mlflow_conformal.models.classes import (
 )
 from mlflow_conformal.models.forest import fast_forest
 from mlflow_conformal.models.libraries import (
+    LIBRARIES,
     booster_prediction_type,
     is_fitted,
     is_pairwise,
@@ -35,7 +36,6 @@ from mlflow_conformal.models.libraries import (
     unfitted_copy,
 )
 from mlflow_conformal.models.names import feature_names, matching
-from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 from mlflow_conformal.models.votes import Summary, Votes
 
 _VOTES_A_PIECE = 2_500_000
@@ -89,6 +89,8 @@ class EstimatorModel(Model, kind="estimator_model"):
 
         An estimator that was fitted before keeps the columns that it had.
         """
+        if self.selection_.kind is not None or self.selection_.column is not None:
+            raise ConformalError("cv= fits copies to y itself, so it excludes an Output's choices.")
         head = split_pipeline(self.estimator)[0]
         if is_fitted(self.estimator) and feature_names(self.estimator):
             self.bind(data, spare)
@@ -134,6 +136,10 @@ class EstimatorModel(Model, kind="estimator_model"):
         self._take_apart()
         return super()._present_output(table)
 
+    def _refuse_misplaced_answers(self, table: Table) -> None:
+        if not type(self.final).__module__.startswith(LIBRARIES):
+            super()._refuse_misplaced_answers(table)
+
     def describe(self) -> str:
         head, final = split_pipeline(self.estimator, searches=False)
         return f"Pipeline ending in {type(final).__name__}" if head else type(final).__name__
@@ -142,11 +148,18 @@ class EstimatorModel(Model, kind="estimator_model"):
         if self._own_classes is None:
             super().bind_classes(table, labels, declared)
             return
+        if self.selection_.column is not None or self.selection_.kind not in (
+            None,
+            "probabilities",
+        ):
+            raise ConformalError(
+                f"The {self.describe()} says what its output is. Drop the Output's kind and column."
+            )
         self.classes_ = self._own_classes if declared is None else declared
         self.output_ = ClassOutput(source="model")
         if self.forest is not None:
             return
-        batch = Batch(evenly_spaced(table, SAMPLE_ROWS), self)
+        batch = Batch(self.sample(table), self)
         with as_conformal_error("The model"):
             output = self.predict(batch)
         if not hasattr(self.final, "predict_proba") and could_be_labels(output):
@@ -203,7 +216,7 @@ class EstimatorModel(Model, kind="estimator_model"):
     def _final_input(self, batch: Batch) -> TableLike:
         return batch.features if self.head else self.input(batch.table)
 
-    def predict(self, batch: Batch) -> TableLike:
+    def call(self, batch: Batch) -> TableLike:
         X, final = self._final_input(batch), self.final
         classifies = self._own_classes is not None
         if self.classes_ is None and classifies:
@@ -247,7 +260,8 @@ class EstimatorModel(Model, kind="estimator_model"):
         self, batch: Batch, summaries: Sequence[Summary], silent: Array | None = None
     ) -> Results:
         same_task = (self._own_classes is None) == (self.classes_ is None)
-        fast = self.forest is not None and same_task and self.n_outputs_ is None
+        plain = self.n_outputs_ is None and self.selection_.kind != "logits"
+        fast = self.forest is not None and same_task and plain
         if not fast and not (self.has_votes and (summaries or silent is not None)):
             return super()._run(batch, summaries)
         if len(batch) == 0:

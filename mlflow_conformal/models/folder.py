@@ -1,5 +1,6 @@
 """A private copy of an MLflow model. MLflow is imported only when one is used."""
 
+from collections.abc import Hashable
 from typing import Any, Self
 
 import pandas as pd
@@ -12,6 +13,8 @@ from mlflow_conformal.shipping.files import Content, Files, content_of
 
 # Flavours whose pyfunc only calls the native object, which also has classes and probabilities.
 _NATIVE = ("mlflow.sklearn", "mlflow.lightgbm", "mlflow.xgboost", "mlflow.catboost")
+# Flavours whose pyfunc drops or garbles what is needed of the native object's output.
+_RAW = ("mlflow.pytorch", "mlflow.transformers", "mlflow.onnx", "mlflow.spark", "mlflow.prophet")
 # MLflow reads these in a path as it would in a URI.
 _URI_MARKS = frozenset("#%?")
 
@@ -28,15 +31,21 @@ class ModelFolder:
         if _URI_MARKS.intersection(str(files.path)):
             files = Files.holding(content_of(*files.path.iterdir()))
         self.path, self.outer, self._files = files.path, outer, files
-        pyfunc = mlflow.models.Model.load(str(self.path)).flavors.get("python_function", {})
-        code = Code(Files(self.path / (pyfunc.get("code") or "code"), files))
+        self.metadata = mlflow.models.Model.load(str(self.path))
+        flavors = self.metadata.flavors
+        # A module that was exported with several inputs has no pyfunc flavour.
+        bare = "pytorch" in flavors and "python_function" not in flavors
+        flavor = flavors.get("pytorch" if bare else "python_function", {})
+        self.loader = "mlflow.pytorch" if bare else flavor.get("loader_module")
+        code = Code(Files(self.path / (flavor.get("code") or "code"), files))
+        # A model that was logged as a script has the ordinary __import__, so it runs within this.
+        self.running = code.running
         try:
             with code.loading():
-                self.pyfunc = mlflow.pyfunc.load_model(str(self.path))
+                self.pyfunc: Any = None if bare else mlflow.pyfunc.load_model(str(self.path))
+                self._module = mlflow.pytorch.load_model(str(self.path)) if bare else None
         finally:
             take_off_path(code.files.path)
-        if code.digests:  # A model that was logged as a script has the ordinary __import__.
-            self.pyfunc.predict = code.running()(self.pyfunc.predict)
 
     @classmethod
     def fetch(cls, uri: str) -> Self:
@@ -57,7 +66,23 @@ class ModelFolder:
 
     def native(self) -> Estimator:
         """The estimator or booster inside, if the pyfunc only calls that."""
-        return self.pyfunc.get_raw_model() if self.pyfunc.loader_module in _NATIVE else None
+        return self.pyfunc.get_raw_model() if self.loader in _NATIVE else None
+
+    def raw(self) -> Estimator:
+        """The module, pipeline, session or forecaster inside, if its flavour has one."""
+        if self.pyfunc is None:
+            return self._module
+        return self.pyfunc.get_raw_model() if self.loader in _RAW else None
+
+    def options(self) -> dict[str, Any]:
+        """What the pyfunc would pass to that: a pipeline's configuration, and default params."""
+        config = self.pyfunc.model_config if self.loader == "mlflow.transformers" else None
+        params = self.metadata.get_params_schema() or ()
+        return (config or {}) | {one.name: one.default for one in params}
+
+    def identity(self) -> Hashable:
+        """Equal for copies of one model."""
+        return self.metadata.model_uuid or id(self)
 
     def columns(self, data: TableLike) -> list[Any] | None:
         """The columns of a frame that the signature names, or else the model, in their order."""
@@ -71,7 +96,7 @@ class ModelFolder:
 
     def inputs(self) -> Any:
         """The signature's inputs, if any."""
-        return self.pyfunc.metadata.get_input_schema()
+        return self.metadata.get_input_schema()
 
 
 def _unpickled(content: Content, outer_content: Content) -> ModelFolder:

@@ -16,7 +16,7 @@ class FunctionModel(Model, kind="function_model"):
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
 
-    def predict(self, batch: Batch) -> TableLike:
+    def call(self, batch: Batch) -> Any:
         return self.function(batch.table.data())
 
     def native(self) -> Estimator:
@@ -42,7 +42,7 @@ class ColumnModel(Model, kind="column_model"):
     def bind(self, data: TableLike, spare: Sequence[ColumnName]) -> None:
         self.columns_ = self.names
 
-    def predict(self, batch: Batch) -> TableLike:
+    def call(self, batch: Batch) -> TableLike:
         if len(self.names) == 1:
             column = batch.table.column(self.names[0])
             # A request may spell a probability as the whole number 0 or 1.

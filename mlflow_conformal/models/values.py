@@ -24,7 +24,7 @@ def as_values(
     if is_table and output.shape[1] != (width or 1):
         raise ConformalError(
             f"The model answers with the columns {listing(output.columns, 12)}, and y has "
-            f"{count(width or 1, 'column')}. Choose with Output(model, column=…)."
+            f"{count(width or 1, 'column')}. Choose with Output(model, column=…) (--output-column)."
         )
     if width is None:
         return as_finite_vector(output, _NAME, rows)

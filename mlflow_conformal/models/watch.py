@@ -16,6 +16,7 @@ from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.types import Array, Estimator
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.models.libraries import LIBRARIES
+from mlflow_conformal.models.modules import is_module, marks
 from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 
 # Attributes without a trailing underscore that hold fitted state.
@@ -65,6 +66,11 @@ class Snapshot:
         if isinstance(value, _CONSTANTS) or id(value) in self._visited:
             return
         self._visited.add(id(value))
+        if is_module(value):
+            self._note(lambda: [value])
+            read = partial(marks, value, modes=not self._libraries_only)
+            self._values.append((read, read()))
+            return
         if type(value).__module__.startswith("catboost") and hasattr(value, "get_metadata"):
             guid = partial(value.get_metadata().get, "model_guid")  # Its fit replaces no object.
             self._values.append((guid, guid()))

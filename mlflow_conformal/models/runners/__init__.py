@@ -1,0 +1,1 @@
+"""Models of libraries whose own calls do not give one prediction a row. None is a dependency."""
