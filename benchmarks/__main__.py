@@ -10,7 +10,7 @@ from pathlib import Path
 
 import mlflow
 
-SECTIONS = ["ranking", "models", "methods", "serving", "scale", "history", "soak"]
+SECTIONS = ["ranking", "models", "methods", "serving", "scale", "history", "endpoint", "soak"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}")

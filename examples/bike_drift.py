@@ -5,38 +5,19 @@ doi:10.1007/s13748-013-0040-3.
 """
 
 import argparse
-import io
-import zipfile
-from urllib.request import urlopen
 
 import mlflow
 import pandas as pd
+from bikes import FEATURES, read_rentals
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.model_selection import train_test_split
 
 import mlflow_conformal as mc
 
-SOURCE = "https://archive.ics.uci.edu/static/public/275/bike+sharing+dataset.zip"
-FEATURES = [
-    "mnth",
-    "hr",
-    "holiday",
-    "weekday",
-    "workingday",
-    "weathersit",
-    "temp",
-    "hum",
-    "windspeed",
-]
-
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="?", help="the file hour.csv; default: the UCI repository's")
 args = parser.parse_args()
-source = args.data
-if source is None:
-    with urlopen(SOURCE) as download:
-        source = io.BytesIO(zipfile.ZipFile(io.BytesIO(download.read())).read("hour.csv"))
-table = pd.read_csv(source, parse_dates=["dteday"])
+table = read_rentals(args.data)
 old, new = table[table["yr"] == 0], table[table["yr"] == 1]
 
 train, rest = train_test_split(old, test_size=1 / 2, random_state=0)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 @pytest.fixture
 def example(store, monkeypatch):
     def run(name, *arguments):
+        monkeypatch.syspath_prepend(EXAMPLES)
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         return runpy.run_path(str(EXAMPLES / name))
 
@@ -54,6 +55,12 @@ def test_bank(example, data_path):
 def test_bike_drift(example, data_path, store):
     assert example("bike_drift.py", data_path("bike_sharing_hour.csv"))["result"].alarm
     assert str(store.get_model_version_by_alias("bikes", "champion").version) == "2"
+
+
+def test_bike_loop(example, data_path):
+    found = example("bike_loop.py", data_path("bike_sharing_hour.csv"), "--days", 20)
+    assert found["served"]["model_version"].nunique() > 1
+    assert found["covered"]["served"].mean() > found["covered"]["static"].mean()
 
 
 def test_registered_pipeline(example, capsys):

@@ -4,8 +4,11 @@ import json
 import shlex
 import shutil
 import sysconfig
+import time
 
 import mlflow
+import numpy as np
+import pandas as pd
 from sklearn.datasets import load_breast_cancer, load_diabetes
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.model_selection import train_test_split
@@ -13,17 +16,22 @@ from sklearn.model_selection import train_test_split
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.main import DEFAULT_STORE
 from mlflow_conformal.cli.server import serving
+from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.types import PerRow, TableLike
+from mlflow_conformal.endpoint.feedback import feedback
+from mlflow_conformal.endpoint.renewal import renew
+from mlflow_conformal.endpoint.saving import log_endpoint
 from mlflow_conformal.evaluation.report import evaluate
 from mlflow_conformal.flavor.connection import require_server
 from mlflow_conformal.lifecycle.tracking import log_model
+from mlflow_conformal.signals.base import Column
 from mlflow_conformal.tasks.classification.partitions import ByClass
 from mlflow_conformal.tasks.classification.predictor import ConformalClassifier
 from mlflow_conformal.tasks.regression.predictor import ConformalRegressor
 
 
 def demo(console: Console) -> None:
-    """Calibrate, register and serve a classifier and a regressor."""
+    """Serve a classifier and a regressor, and then an endpoint that renews itself."""
     require_server()
     mlflow.set_experiment("conformal-demo")
     cancer, diabetes = load_breast_cancer(as_frame=True), load_diabetes(as_frame=True, scaled=False)
@@ -40,6 +48,7 @@ def demo(console: Console) -> None:
         diabetes.target,
         {"quantiles": [0.5], "thresholds": [300]},
     )
+    _close_the_loop(console)
     ours = shutil.which("mlflow", path=sysconfig.get_path("scripts")) or "mlflow"
     command = "mlflow" if shutil.which("mlflow") == ours else shlex.quote(ours)
     how = "open your tracking server's page."
@@ -49,6 +58,41 @@ def demo(console: Console) -> None:
         )
         how = f"run\n  {command} ui --backend-store-uri {store}\nand open http://127.0.0.1:5000"
     console.show(f"\nTo see the runs, plots and models in the MLflow UI, {how}")
+
+
+def _close_the_loop(console: Console) -> None:
+    """One turn: demand jumps, late labels raise the alarm, and the server switches by itself."""
+    rng, name = np.random.default_rng(), "demo-demand"
+
+    def orders(n: int, growth: float) -> pd.DataFrame:
+        forecast = rng.uniform(50, 150, n).round()
+        return pd.DataFrame({"forecast": forecast, "demand": rng.normal(growth * forecast, 10)})
+
+    def serve_orders() -> pd.DataFrame:
+        table = orders(1500, growth=1.2)
+        reply = pd.DataFrame(server.ask({"dataframe_split": table[["forecast"]].to_dict("split")}))
+        covered = table["demand"].between(reply["lower"], reply["upper"]).mean()
+        console.show(
+            f"Version {reply['model_version'][0]} served 1,500 orders, and covered {covered:.0%}."
+        )
+        return reply.assign(demand=table["demand"])
+
+    console.note(f"\N{BLACK RIGHT-POINTING TRIANGLE} {name}: demand is 20% above the forecast")
+    predictor = ConformalRegressor(Column("forecast")).calibrate(orders(2000, 1), "demand")
+    first, uri = log_model(predictor, registered_model_name=name), f"models:/{name}@champion"
+    mlflow.MlflowClient().set_registered_model_alias(
+        name, "champion", str(first.registered_model_version)
+    )
+    console.note(f"Starting: mlflow-conformal serve {uri}")
+    with serving(log_endpoint(uri).model_uri) as server:
+        console.show(feedback(uri, serve_orders(), "demand"), renewal := renew(uri))
+        deadline = time.monotonic() + 30
+        while server.ask({"inputs": [[100]]})[0]["model_version"] != renewal.version:
+            if time.monotonic() > deadline:
+                raise ConformalError("The server did not follow the alias.")
+            time.sleep(0.2)
+        serve_orders()
+    console.note("Stopped the server.")
 
 
 def _show(

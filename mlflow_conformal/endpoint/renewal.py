@@ -10,11 +10,11 @@ import pandas as pd
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
 from mlflow_conformal.core.checks import as_amount, as_count, as_level, capped, suffix
-from mlflow_conformal.core.contracts import Request
+from mlflow_conformal.core.contracts import Outcomes, Request
 from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.parts import changed
 from mlflow_conformal.core.records import take_rows
-from mlflow_conformal.core.types import Array
 from mlflow_conformal.endpoint.feedback import Lineage
 from mlflow_conformal.endpoint.inbox import Inbox
 from mlflow_conformal.endpoint.judging import (
@@ -29,6 +29,7 @@ from mlflow_conformal.endpoint.records import SERVED_AT, Record, joined, to_reco
 from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.gate import clearly_positive, tested_claims
 from mlflow_conformal.evaluation.report import Report
+from mlflow_conformal.evaluation.units import block_length
 from mlflow_conformal.flavor.loading import load
 from mlflow_conformal.lifecycle.monitor import has_alarmed
 from mlflow_conformal.lifecycle.recalibration import log_child
@@ -39,6 +40,7 @@ from mlflow_conformal.lifecycle.versions import alias_in, registered_model, requ
 from mlflow_conformal.online.course import Course
 from mlflow_conformal.online.stream import streamable
 from mlflow_conformal.predictors.conformal import ConformalPredictor, answers_type
+from mlflow_conformal.predictors.conformal_calibration import ConformalCalibration
 from mlflow_conformal.ranking.tracker import STEADY
 
 _FEWEST_MISSES, _DELAYS_A_REPLAY = 10, 20
@@ -178,11 +180,12 @@ def _usual_delay(record: Record) -> int:
 
 
 class Replay(NamedTuple):
-    """A stream's ``course`` and ``report``, and what the live version's answers cost instead."""
+    """A stream's last state and its report, beside the live version's answers to the same rows."""
 
-    course: Course
+    final: ConformalCalibration
     report: RecordedReport
-    live_costs: Array
+    live: Outcomes
+    continues: bool
     delay: int
 
 
@@ -192,8 +195,12 @@ def _replay(judge: ConformalPredictor[Any], record: Record, level: Fraction, del
     live, replayed = (answers_type(judge).from_record(calibration, record, request) for _ in "ab")
     # A served version has only the steady tracker, so the replay must do with that too.
     course.advance(replayed, y, record[OUTCOME], as_count(delay, "delay"), STEADY)
-    report = RecordedReport.of(judge, record, level, replayed.judge(y))
-    return Replay(course, report, live.judge(y).cost.values, delay)
+    outcomes, continues = live.judge(y), calibration.guarantee == Guarantee.LONG_RUN
+    # Errors without a memory leave a state nothing to fall behind on.
+    stales = replayed.tracked and block_length(course.calibration.scores.scores[STEADY]) > 1
+    final = course.final(outcomes.claims[0].loss if continues or stales else None)
+    report = RecordedReport.of(changed(judge, calibration_=final), record, level, replayed.judge(y))
+    return Replay(final, report, outcomes, continues, delay)
 
 
 def _decide(
@@ -226,12 +233,23 @@ def _decide(
             f"{vacuous:.1%} of its later answers are unbounded: their categories need more rows."
         )
         return "inconclusive", False, [*reasons, reason]
-    new, old = capped(np.array([outcomes.cost.values, replay.live_costs], np.float64))
+    new, old = capped(np.array([outcomes.cost.values, replay.live.cost.values], np.float64))
     costs = f"{outcomes.cost.words} is {old.mean():.4g} against the replay's {new.mean():.4g}"
     if alarmed:
         return "pass", True, [*reasons, f"The live version has alarmed. Its {costs}."]
-    # A version that has not failed gives way only to one that the gate would pass.
-    due = tests["shown"].iloc[0] and clearly_positive(old - new - margin * np.abs(new), whole)
+    shown, excess = tests["shown"].iloc[0], old - new - margin * np.abs(new)
+    if replay.continues:
+        # It is an earlier state of this stream, whose promise holds only while that goes on. So
+        # the margin need not be shown, and each of the latest rows counts in full.
+        recent = whole.without(whole.table.index < rows - 2 * needed)
+        recent = replace(recent, terms=replace(recent.terms, declared=["independent"]))
+        better = any(
+            clearly_positive(old - new, one) and excess[one.table.index].mean() > 0
+            for one in (whole, recent)
+        )
+        due = better and (shown or claim.rate >= replay.live.claims[0].rate)
+    else:
+        due = shown and clearly_positive(excess, whole)
     verdict = (
         "is clearly less efficient" if due else "has not alarmed, nor been shown less efficient"
     )
@@ -241,7 +259,7 @@ def _decide(
 def _log_and_move(
     result: Renewal, replay: Replay, ledger: Ledger, model: RegisteredModel, live: ModelVersion
 ) -> Renewal:
-    parent, final, inbox = load(uri_of(live)), replay.course.final(), ledger.inbox
+    parent, final, inbox = load(uri_of(live)), replay.final, ledger.inbox
     members = streamable(parent.predictor).calibration_.members
     predictor = changed(parent.predictor, calibration_=replace(final, members=members))
     lineage = json.dumps([inbox.run_id, Lineage.of(live, inbox).origin, ledger.state.step])

@@ -138,13 +138,19 @@ class Course:
             needed = np.where(needed < answers.highest_level(codes), needed, np.inf)
         return self._levels.steer(codes, needed, delay, asked)
 
-    def final(self) -> ConformalCalibration:
-        """The calibration once every label is known."""
+    def final(self, served: Array | None = None) -> ConformalCalibration:
+        """The calibration once every label is known.
+
+        ``served`` are the misses of the state that this course began with, which was in use
+        meanwhile. They show how much a state must allow for growing stale.
+        """
         codes = self.calibration.scores.codes
         turns = Turns.of(codes, 0, window=self._window, by_category=self._by_category)
         final = _keeping(replace(self.calibration, id=None), turns)
         scores, n = final.scores, len(final.scores.sizes) - 1
-        trackers = {name: f.final(scores.rankings[name], n) for name, f in self._followers.items()}
+        trackers = {
+            name: f.final(scores.rankings[name], n, served) for name, f in self._followers.items()
+        }
         scores.trackers, scores.auto = trackers or None, self._auto
         if self._levels is not None:
             levels = self._levels.final()

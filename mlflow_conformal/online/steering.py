@@ -15,6 +15,8 @@ _GAIN = 0.34
 # The automatic step is this, over the rows of a category that wait for their labels plus 25.
 _STEP, _PATIENCE = 0.085, 25.0
 _STRETCHES = (-1.0, 6.0)
+# An allowance makes up for a shortfall over the rows in which so many misses are due.
+_MISSES_TO_REPAY, _MOST_ALLOWANCE = 80, 0.4
 
 
 @dataclass
@@ -137,11 +139,15 @@ class Follower:
         reach = (high - low) / 2
         return np.add(low, reach, where=np.isfinite(reach), out=np.zeros(len(codes))), reach
 
-    def final(self, ranking: Ranking, n_categories: int) -> Tracker:
+    def final(self, ranking: Ranking, n_categories: int, served: Array | None) -> Tracker:
         """The tracker once every label is known."""
         tracker, (*rows, notes) = self._tracker.resized(n_categories), self._waiting
         tracker.follow(rows[0], rows[1], rows[2], notes, len(notes), 1)
         stretches, codes = self._control.final(), np.arange(n_categories + 1)
         tracker.stretch = stretches[np.minimum(codes, len(stretches) - 1)]
         tracker.middle = self._interval(ranking, codes)[0]
+        if served is not None:
+            error = self._control.error
+            step = (served - error).sum() * error / _MISSES_TO_REPAY / (_GAIN * _noise(error) ** 2)
+            tracker.allowance = float(np.clip(tracker.allowance + step, 0, _MOST_ALLOWANCE))
         return tracker

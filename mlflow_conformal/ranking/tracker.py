@@ -15,11 +15,11 @@ from mlflow_conformal.core.types import Array, Codes
 
 STEADY, LIVE = "steady", "live"
 # Each memory's period in rows (if negative, its bins of the prediction), and a cell's length.
-_SLOW = [(1, 500), (1, 40), (-16, 40), (-16, 6)]
+_SLOW = [(1, 500), (1, 40), (-16, 40), (-16, 12)]
 # Only a stream knows where a row stands in time. A saved state answers for days on end.
 _MEMORIES = {
     STEADY: _SLOW,
-    LIVE: [*_SLOW, (1, 2), (7, 10), (24, 1.4), (24, 10), (48, 4), (168, 3)],
+    LIVE: [*_SLOW[:3], (-16, 6), (1, 2), (7, 10), (24, 1.4), (24, 10), (48, 4), (168, 3)],
 }
 
 
@@ -37,6 +37,8 @@ class Tracker(Part, kind="tracker"):
         The normal equations of the centre and of the spread, and their solutions.
     state : ndarray of shape (n_categories + 1, 5)
         The rows asked and learnt, the predictions' mean and variance, and the latest surprise.
+    allowance : float, default=0
+        A further stretch for a state that is served unchanged, and grows stale.
     stretch, middle : ndarray of shape (n_categories + 1,)
         The logarithm of the factor that keeps coverage at its level, and the score that it fixes.
     """
@@ -48,6 +50,7 @@ class Tracker(Part, kind="tracker"):
     state: Array
     stretch: Array
     middle: Array
+    allowance: float = 0.0
 
     @classmethod
     def start(cls, name: str, scores: Array, codes: Array, n_categories: int) -> Self:
@@ -67,7 +70,9 @@ class Tracker(Part, kind="tracker"):
     def resized(self, n_categories: int) -> Self:
         """A copy with room for so many categories."""
         entries = np.minimum(np.arange(n_categories + 1), len(self.state) - 1)
-        arrays = {k: v[entries] for k, v in self.get_params().items() if k != "memories"}
+        arrays = {
+            k: v[entries] for k, v in vars(self).items() if k not in ("memories", "allowance")
+        }
         return replace(self, **arrays)
 
     def notes(self, rows: int) -> Array:
@@ -103,7 +108,8 @@ class Tracker(Part, kind="tracker"):
         codes, notes = np.broadcast_to(codes, len(predictions)), self.notes(len(predictions))
         center, spread, _ = self.follow(codes, predictions, predictions, notes, 0, 0)
         # A stream shrinks to make up for covering too much. A saved state would never stop.
-        return stretched(center, spread, self.middle[codes], np.maximum(self.stretch[codes], 0))
+        stretch = np.maximum(self.stretch[codes], 0) + self.allowance
+        return stretched(center, spread, self.middle[codes], stretch)
 
 
 def stretched(center: Array, spread: Array, middle: Array, stretch: Array) -> tuple[Array, Array]:
