@@ -1,7 +1,7 @@
 """Streams on hourly series whose labels come a day late, beside MAPIE's adaptive method.
 
-Each file has the columns ``time`` and ``y``. MAPIE answers a day at a time and then learns from that
-day, so its labels are 1 to 24 rows late, and its step is the best of three in hindsight.
+Each file has the columns ``time`` and ``y``. MAPIE answers a day at a time and then learns from
+it, so its labels are 1 to 24 rows late, and its step is the best of three in hindsight.
 """
 
 import argparse

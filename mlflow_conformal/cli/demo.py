@@ -62,7 +62,7 @@ def demo(console: Console) -> None:
 
 def _close_the_loop(console: Console) -> None:
     """One turn: demand jumps, late labels raise the alarm, and the server switches by itself."""
-    rng, name = np.random.default_rng(), "demo-demand"
+    rng, name = np.random.default_rng(0), "demo-demand"
 
     def orders(n: int, growth: float) -> pd.DataFrame:
         forecast = rng.uniform(50, 150, n).round()

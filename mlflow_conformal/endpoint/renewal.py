@@ -196,8 +196,9 @@ def _replay(judge: ConformalPredictor[Any], record: Record, level: Fraction, del
     # A served version has only the steady tracker, so the replay must do with that too.
     course.advance(replayed, y, record[OUTCOME], as_count(delay, "delay"), STEADY)
     outcomes, continues = live.judge(y), calibration.guarantee == Guarantee.LONG_RUN
-    # Errors without a memory leave a state nothing to fall behind on.
-    stales = replayed.tracked and block_length(course.calibration.scores.scores[STEADY]) > 1
+    # Errors without a memory leave a state nothing to fall behind on. One change is no memory.
+    errors = course.calibration.scores.scores.get(STEADY, np.zeros(0))[-len(y) :]
+    stales = min(map(block_length, np.array_split(errors, 2))) > 1
     final = course.final(outcomes.claims[0].loss if continues or stales else None)
     report = RecordedReport.of(changed(judge, calibration_=final), record, level, replayed.judge(y))
     return Replay(final, report, outcomes, continues, delay)
