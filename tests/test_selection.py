@@ -87,6 +87,13 @@ def test_a_regressors_logits_become_rates():
     assert regressor.predict(X) == pytest.approx(special.expit(forest.predict(X)))
 
 
+def test_a_squeezed_answer_to_one_row():
+    classifier = mc.ConformalClassifier(np.squeeze).calibrate(P, CODES)
+    assert classifier.predict_proba(P[:1]) == pytest.approx(P[:1])
+    regressor = mc.ConformalRegressor(np.squeeze).calibrate(P[:, :1], Y)
+    assert regressor.predict(P[:1, :1]) == P[0, 0]
+
+
 def test_no_batch_is_larger_than_asked():
     sizes = []
 
@@ -186,6 +193,16 @@ class TestColumnsOfArrays:
         assert served.predict(pd.DataFrame({"tokens": [[1, 2, 3, 4]]}))["prediction"].item() == 10
         with refused("must hold numbers of type int64"):
             served.predict(pd.DataFrame({"tokens": [[1, 2, 3, 4.5]]}))
+
+    def test_difficulty_reads_their_elements(self):
+        found = []
+        for form in (np.asarray, lambda P: {"tokens": P}):
+            model = mc.ConformalRegressor(
+                lambda X: np.zeros(len(X)), difficulty="knn", random_state=0
+            )
+            found.append(model.calibrate(form(P), Y).predict_interval(form(P)))
+            assert model.predict_interval(form(P[:0])).shape == (0, 2)
+        assert found[0] == pytest.approx(found[1])
 
     def test_long_arrays_are_told_apart_by_their_middles(self):
         tokens, y = np.zeros((200, 2000), int), np.zeros(100)

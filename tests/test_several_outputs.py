@@ -6,13 +6,16 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
-from sklearn.multioutput import MultiOutputRegressor
+from sklearn.multioutput import MultiOutputRegressor, RegressorChain
+from sklearn.neighbors import KNeighborsRegressor
+from sklearn.tree import DecisionTreeRegressor
 
 import mlflow_conformal as mc
 from mlflow_conformal.inputs.table import Schema
 from mlflow_conformal.models.adapters import as_model
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.training import Training
+from mlflow_conformal.premises.seen import training_evidence
 
 X = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3)), columns=["a", "b", "c"])
 Y = X[["b", "a"]].to_numpy()
@@ -73,3 +76,23 @@ def test_one_output_is_a_matrix_if_asked():
 def test_other_answers_are_refused(spec, message):
     with pytest.raises(mc.ConformalError, match=message):
         Batch(TABLE, bound(spec)).read(None)
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        RandomForestRegressor(50),
+        RandomForestRegressor(50, min_samples_leaf=3),
+        KNeighborsRegressor(),
+        MultiOutputRegressor(DecisionTreeRegressor()),
+        RegressorChain(DecisionTreeRegressor(), order=[1, 0]),
+    ],
+    ids=repr,
+)
+def test_training_rows_show(estimator):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(1200, 3))
+    y = (rows[:, :2] + rng.normal(size=(1200, 2))) * [1, 100]
+    estimator.fit(rows[:600], y[:600])
+    assert training_evidence(estimator, rows[:600], y[:600]).seen
+    assert training_evidence(estimator, rows[600:], y[600:])[:2] == (True, False)

@@ -31,7 +31,8 @@ def as_column(values: Any) -> TableLike:
 
 def element_type(column: pd.Series) -> str:
     """The dtype that the cells share, if all are numeric arrays; or else an empty string."""
-    if column.empty or not all(isinstance(cell, np.ndarray) for cell in column):
+    cells = column if column.dtype == object else ()
+    if len(cells) == 0 or not all(isinstance(cell, np.ndarray) for cell in cells):
         return ""
     dtype, *others = {cell.dtype for cell in column}
     return str(dtype) if dtype.kind in "fiub" and not others else ""

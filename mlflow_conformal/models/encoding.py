@@ -12,6 +12,7 @@ from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_floats
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.types import Array, TableLike
+from mlflow_conformal.inputs.tensors import element_type, stacked
 
 _LEVELS = 16
 _SPARSE_COLUMNS = 2048
@@ -37,7 +38,8 @@ class Encoder(Part, kind="encoder"):
             self.kept_ = np.sort(np.argsort(-used, kind="stable")[:_SPARSE_COLUMNS])
         elif (frame := _as_frame(features)) is not None:
             for place, (_, column) in enumerate(frame.infer_objects().items()):
-                if not (types.is_numeric_dtype(column) or types.is_datetime64_any_dtype(column)):
+                plain = types.is_numeric_dtype(column) or types.is_datetime64_any_dtype(column)
+                if not plain and not element_type(column):
                     found = Categories.of(column.to_numpy(dtype=object))
                     common = np.argsort(-found.sizes(), kind="stable")[:_LEVELS]
                     repeated = common[found.sizes()[common] >= _fewest_rows(len(column))]
@@ -61,6 +63,8 @@ class Encoder(Part, kind="encoder"):
 
     def transform(self, features: TableLike) -> Array:
         """A finite, C-ordered float32 matrix."""
+        if np.shape(features)[0] == 0:  # No cell shows how wide a column of arrays is.
+            return np.empty((0, len(self.center_)), np.float32)
         numbers = self._numbers(features)
         matrix = np.empty(numbers.shape, np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -84,6 +88,10 @@ class Encoder(Part, kind="encoder"):
             elif types.is_datetime64_any_dtype(column):
                 start = pd.Timestamp(0, tz=column.dt.tz)
                 blocks.append((column - start).dt.total_seconds().to_numpy())
+            elif element_type(column):
+                blocks.append(
+                    stacked(column.to_numpy(), f"Column {name!r}").reshape(len(frame), -1)
+                )
             else:
                 blocks.append(as_floats(column, f"Column {name!r}"))
         return np.column_stack(blocks)

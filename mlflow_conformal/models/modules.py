@@ -18,6 +18,8 @@ def evaluating(module: Estimator) -> Estimator:
     """The module in evaluation mode: itself, or a copy that shares its weights."""
     if module is None or not any(getattr(one, "training", False) for one in module.modules()):
         return module
+    if "_orig_mod" in vars(module)["_modules"]:  # torch.compile's wrapper would call the original.
+        return evaluating(module._orig_mod)
     # Not by eval(), which exported modules refuse, and in which some adapters merge weights.
     twin = object.__new__(type(module))
     children = {name: evaluating(child) for name, child in vars(module)["_modules"].items()}

@@ -24,10 +24,11 @@ def in_order_of(table: Table, answer: pd.DataFrame, predicted: Sequence[object])
     Rows that agree in all of these are taken to have kept their order.
     """
     shared = [name for name in answer if name in table.schema.types and name not in predicted]
-    if len(answer) != len(table) or not answer.columns.is_unique:
+    dates = [name for name, dtype in answer.dtypes.items() if dtype.kind == "M" and name in shared]
+    if not dates or len(answer) != len(table):
         return answer
     keys = {name: ranks for name in shared if (ranks := _ranks(table.column(name), answer[name]))}
-    if not any(types.is_datetime64_any_dtype(answer[name]) for name in keys):
+    if keys.keys().isdisjoint(dates):
         return answer
     asked, given = (np.lexsort(ranks) for ranks in zip(*keys.values(), strict=True))
     if not all(np.array_equal(ours[asked], its[given]) for ours, its in keys.values()):
@@ -75,8 +76,7 @@ def refuse_mixing(output: Callable[[Table], Array], table: Table, model: str) ->
     if _largest(among_all[few] - alone) > allowed:
         raise ConformalError(
             f"The {model} answers a row differently from call to call, as dropout and batch "
-            "normalisation do in training mode. Call its eval() before you log, export or "
-            "compile it."
+            "normalisation do in training mode. Call its eval() before you log or export it."
         )
 
 

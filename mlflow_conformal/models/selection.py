@@ -53,9 +53,9 @@ class Selection(Part, kind="selection"):
 
     def read(self, answer: Any, table: Table) -> Selected:
         """The wanted part of the model's answer to these rows, in their order."""
-        if isinstance(answer, np.ndarray) and answer.dtype != object and self.column is None:
-            return Selected(answer, self.kind)
         answer = _plain(answer, len(table))
+        if isinstance(answer, np.ndarray) and self.column is None:
+            return Selected(answer, self.kind)
         if isinstance(answer, pd.DataFrame):
             answer = in_order_of(table, answer, self.columns)
         column = _usual_column(answer) if self.column is None else self.column
@@ -77,6 +77,9 @@ class Selection(Part, kind="selection"):
 def _plain(answer: Any, rows: int) -> Any:
     """An array, a column, a table, or a dict of several outputs."""
     answer = from_tensor(answer)
+    if isinstance(answer, np.ndarray | np.number) and answer.dtype != object:
+        squeezed = rows == 1 and answer.shape[:1] != (1,)  # As by the usual output.squeeze().
+        return np.expand_dims(answer, 0) if squeezed else answer
     if isinstance(answer, tuple) and (hasattr(answer, "_asdict") or _are_outputs(answer, rows)):
         answer = answer._asdict() if hasattr(answer, "_asdict") else dict(enumerate(answer))
     if isinstance(answer, Mapping):

@@ -40,7 +40,7 @@ def stored_rows(model: Estimator, X: TableLike, y: Array) -> Sign:
 
     def hashed(rows: Any, labels: Array) -> Array:
         rows = sparse.csr_array(rows) if sparse.issparse(rows) else np.asarray(rows, float)
-        return fingerprints(Table(rows, Schema.of(rows)), labels.ravel())
+        return fingerprints(Table(rows, Schema.of(rows)), labels.reshape(len(labels), -1)[:, 0])
 
     counts = pd.Series(hashed(model._fit_X, model._y)).value_counts()
     prints = pd.Index(hashed(X, y))
@@ -95,7 +95,8 @@ def _barred(tree: Estimator, leaves: Array, y: Array, classifies: bool, rounding
     if classifies:
         return np.asarray((tree.value[leaves, 0, y] == 0) | (y < 0))
     # No value is further from the mean than this (Samuelson's inequality).
-    radius = np.sqrt(np.abs(tree.impurity[leaves]) * (tree.weighted_n_node_samples[leaves] - 1))
+    variance = np.abs(tree.impurity[leaves]) * tree.n_outputs  # The impurity is the targets' mean.
+    radius = np.sqrt(variance * (tree.weighted_n_node_samples[leaves] - 1))
     radius[tree.n_node_samples[leaves] == 1] = 0
     return np.asarray(
         np.abs(y - tree.value[leaves, 0, 0]) > (radius + rounding) * (1 + 1e-6) + 1e-12 * np.abs(y)

@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import sparse
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
+from sklearn.multioutput import MultiOutputRegressor, RegressorChain
 from sklearn.pipeline import Pipeline
 
 from mlflow_conformal.core.checks import generator
@@ -39,7 +40,8 @@ def training_evidence(estimator: Estimator, X: TableLike, y: Array) -> Sign:
     X
         Rows as its ``predict`` takes them, in any order.
     y
-        Their targets as it was fitted on them; class codes for a bare ``Booster``.
+        Their targets as it was fitted on them; class codes for a bare ``Booster``. Several
+        targets of a regression are columns.
 
     Returns
     -------
@@ -72,6 +74,10 @@ def _ask(model: Estimator, X: TableLike, y: Array) -> Iterator[Sign]:
             for member in members[:_MEMBERS]:
                 yield from (one for one in _ask(*member) if one.seen or not hidden)
             return
+        if y.ndim == 2:  # One target tells as much as all, where it can be read apart.
+            if not hasattr(model, "_fit_X") and getattr(model, "n_outputs_", 1) != y.shape[1]:
+                return
+            y = y[:, 0]
         if hasattr(model, "_fit_X"):
             yield stored_rows(model, X, y)
         if trees_of(model):
@@ -110,7 +116,7 @@ def _take(X: TableLike, rows: Array) -> TableLike:
 def _as_numbers(model: Estimator, y: Array) -> Array:
     """Floats, or positions among the classes, where −1 is a class that the model lacks."""
     classes = getattr(model, "classes_", ())
-    y = y.reshape(len(y))
+    y = y.reshape(len(y)) if y.size == len(y) else y
     return np.asarray(pd.Index(classes).get_indexer(y) if len(classes) else y.astype(float))
 
 
@@ -122,7 +128,12 @@ def _inside(model: Estimator, X: TableLike, y: Array) -> list[tuple[Any, Any, Ar
         return [(model[-1], X, y)]
     state = getattr(model, "__dict__", {})
     if "regressor_" in state:
-        return [(model.regressor_, X, np.ravel(model.transformer_.transform(y[:, None])))]
+        targets = np.asarray(model.transformer_.transform(y.reshape(len(y), -1)))
+        return [(model.regressor_, X, targets.reshape(y.shape))]
+    if isinstance(model, MultiOutputRegressor):
+        return [(member, X, y[:, k]) for k, member in enumerate(model.estimators_)]
+    if isinstance(model, RegressorChain):  # The later members also read the earlier targets.
+        return [(model.estimators_[0], X, y[:, model.order_[0]])]
     if "calibrated_classifiers_" in state:
         return [(fold.estimator, X, y) for fold in model.calibrated_classifiers_]
     if "label_binarizer_" in state and "estimators_" in state:  # One against the rest.

@@ -43,8 +43,10 @@ def test_as_an_object_on_dates_that_are_text(model, expected, whole_life):
     assert model.uncertainty_samples == 200
 
 
-def test_from_the_command_line(model, expected, logged, by_command):
-    regressor = by_command(logged("prophet", model, **PINS), X, Y, "--independent")
+@pytest.mark.parametrize("example", [None, X[:3]], ids=["bare", "signature"])
+def test_from_the_command_line(model, expected, logged, by_command, example):
+    uri = logged("prophet", model, input_example=example, **PINS)
+    regressor = by_command(uri, X, Y, "--time", "ds")
     assert regressor.predict(X) == pytest.approx(expected)
 
 

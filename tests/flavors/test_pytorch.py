@@ -182,9 +182,10 @@ def test_further_training_is_noticed(change, behind_function):
         classifier.predict(ROWS)
 
 
-def test_switching_modes_changes_no_answer():
-    module = network().eval()
-    P, y = truth(module, ROWS)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_switching_modes_changes_no_answer(compiled):
+    P, y = truth(network(), ROWS)
+    module = (torch.compile(network(), backend="eager") if compiled else network()).eval()
     classifier = mc.ConformalClassifier(module).calibrate(X, y)
     module.train()
     assert classifier.predict_proba(X) == pytest.approx(P, abs=1e-5)

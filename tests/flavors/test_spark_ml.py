@@ -1,9 +1,12 @@
 import os
 import sys
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from mlflow.models import infer_signature
 from pyspark.ml import Pipeline
 from pyspark.ml.classification import LinearSVC, LogisticRegression
 from pyspark.ml.feature import StringIndexer, VectorAssembler
@@ -59,7 +62,7 @@ def test_probabilities_with_the_indexers_labels(spark, logged, whole_life):
 def test_numbers_that_the_indexer_reorders_from_the_command_line(spark, logged, by_command):
     y = (CODES > 0).astype(float)
     model, P = indexed(spark, y)
-    classifier = by_command(logged("spark", model, **PINS), X, y)
+    classifier = by_command(logged("spark", model, signature=infer_signature(X), **PINS), X, y)
     assert classifier.classes_.tolist() == [1, 0]
     assert classifier.predict_proba(X) == pytest.approx(P)
 
@@ -91,3 +94,14 @@ def test_a_bare_model_on_vectors(spark, logged):
     for form in (np.asarray, lambda rows: {"features": rows}):
         classifier = mc.ConformalClassifier(uri).calibrate(form(ROWS), CODES)
         assert classifier.predict_proba(form(ROWS[:9])) == pytest.approx(P)
+
+
+def test_a_logged_network_in_spark(spark, logged, tmp_path):
+    example = ROWS[:2].astype("float32")
+    uri = logged("pytorch", torch.nn.Linear(3, 1), input_example=example, pip_requirements=[])
+    frame = spark.createDataFrame(X.drop(columns="region").assign(y=CODES))
+    regressor = mc.ConformalRegressor(uri).calibrate(frame, "y")
+    mc.save_model(regressor, tmp_path / "saved")
+    udf = mlflow.pyfunc.spark_udf(spark, str(tmp_path / "saved"))
+    upper = [row[0] for row in frame.select(udf("a", "b", "c")["upper"]).collect()]
+    assert upper == pytest.approx(regressor.predict_interval(X)[:, 1], abs=1e-5)

@@ -70,7 +70,9 @@ def test_a_pipeline_in_training_mode_on_a_list_of_texts(tiny, whole_life):
 def test_from_the_command_line(tiny, logged, by_command):
     P, codes = truth(tiny, TEXTS)
     labels = np.array(["sport", "arts", "politics"])
-    classifier = by_command(logged("transformers", tiny, **PINS), X, labels[codes])
+    classifier = by_command(
+        logged("transformers", tiny, input_example=TEXTS[:2], **PINS), X, labels[codes]
+    )
     assert classifier.classes_.tolist() == labels.tolist()
     assert classifier.predict_proba(X) == pytest.approx(P, abs=1e-4)
 
