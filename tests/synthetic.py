@@ -123,3 +123,11 @@ def house_model(X, y):
         ("passthrough", ["area", "rooms"]),
     )
     return make_pipeline(columns, RandomForestRegressor(40, random_state=0)).fit(X, y)
+
+
+def rainfall(n, seed):
+    """A forecast ``h``, and a skewed target that is 0 in half of the rows and never above 12."""
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"wet": rng.normal(size=n), "region": rng.choice(list(REGIONS), n)})
+    latent = 1.5 * X["wet"] + rng.gumbel(-0.4, X["region"].map(REGIONS) ** 0.5)
+    return X.assign(h=np.maximum(X["wet"], 0) + 0.5), np.clip(2 * latent.to_numpy(), 0, 12)

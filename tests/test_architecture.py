@@ -21,6 +21,7 @@ LAYERS = [
     "ranking",
     "shipping",
     "models",
+    "learners",
     "signals",
     "premises",
     "predictors",

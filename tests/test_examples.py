@@ -66,3 +66,11 @@ def test_bike_loop(example, data_path):
 def test_registered_pipeline(example, capsys):
     assert example("registered_pipeline.py")["decision"].moved
     assert "'status': 'ok'" in capsys.readouterr().out
+
+
+def test_order_stock(example):
+    found = example("order_stock.py")
+    cost = found["results"]["cost"]
+    assert cost["a quantile for each row"] < 0.8 * cost["the forecast"]
+    assert cost["the best number of cases"] < 0.95 * cost["the forecast, in cases of 6"]
+    assert found["foreseen"] == pytest.approx(cost["the best number of cases"], rel=0.1)

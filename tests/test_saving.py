@@ -44,8 +44,9 @@ def pickled(tmp_path):
         {"nonconformity": "cqr", "weights": mc.DensityRatio(houses(80, 5)[0])},
         {"nonconformity": "cqr_leaves", "difficulty": "variance"},
         {"nonconformity": "cqr_residuals"},
+        {"nonconformity": "distribution", "bounds": (-50, None)},
     ],
-    ids=["knn", "model", "weights", "leaves", "residuals"],
+    ids=["knn", "model", "weights", "leaves", "residuals", "distribution"],
 )
 def test_every_part_survives_and_none_of_ours_is_pickled(options, served, tmp_path):
     train, (X, y) = houses(200, 0), houses(300, 1)
@@ -105,6 +106,25 @@ def test_per_row_thresholds_come_first(served):
         reply["p_below"].tolist()
         == np.column_stack([distribution.cdf(y), distribution.cdf(50)]).tolist()
     )
+
+
+def test_per_row_quantile_levels_come_first(served):
+    X, y = forecasts(200, 0)
+    predictor, levels = mc.ConformalRegressor(mc.Column("h")).calibrate(X, y), np.arange(200) / 250
+    model, distribution = (
+        served(predictor, quantile_column="service"),
+        predictor.predict_distribution(X),
+    )
+    reply = model.predict(X.assign(service=levels + 0.1), {"quantiles": [0.5]})
+    expected = [distribution.quantile(levels + 0.1), distribution.median()]
+    assert reply["quantiles"].tolist() == np.column_stack(expected).tolist()
+    assert len(model.predict(X.assign(service=0.5)[:0])) == 0
+    with pytest.raises(mc.ConformalError, match="strictly between 0 and 1 in 1 row"):
+        model.predict(X.assign(service=levels))
+    with pytest.raises(mc.ConformalError, match="quantile_column needs a regressor"):
+        mc.save_model(
+            mc.ConformalRegressor(mc.Column(0)).calibrate(y[:, None], y), "m2", quantile_column="p"
+        )
 
 
 def test_limits_on_a_request(served):

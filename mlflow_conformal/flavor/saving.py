@@ -37,6 +37,7 @@ def save_model(
     confidence: float | None = None,
     threshold_column: str | None = None,
     *,
+    quantile_column: str | None = None,
     input_schema: bool | None = None,
     input_example: TableLike = None,
     code_paths: Sequence[str | os.PathLike[str]] | None = None,
@@ -58,6 +59,8 @@ def save_model(
         for which `auto_calibrate` chose the method or a stream adapted it.
     threshold_column : str, optional
         An input column of per-row thresholds, answered first in ``p_below`` and ``p_above``.
+    quantile_column : str, optional
+        An input column of per-row quantile levels, answered first in ``quantiles``.
     input_schema : bool, optional
         Whether the signature declares the input. By default it does, except for arrays and for
         more than 16 columns that are all numeric, which are served faster without.
@@ -79,10 +82,11 @@ def save_model(
         input_schema,
         None if pip_requirements is None else list(pip_requirements),
         list(extra_pip_requirements or ()),
+        quantile_column,
     )
     shipped = [Path(one) for one in code_paths or ()]
     model = Model() if mlflow_model is None else mlflow_model
-    model.signature = signature_of(predictor, threshold_column, input_schema)
+    model.signature = signature_of(predictor, options.columns, input_schema)
     model.add_flavor(
         FLAVOR_NAME,
         data=DATA,

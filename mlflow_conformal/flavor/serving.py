@@ -31,6 +31,13 @@ class ServingOptions:
     input_schema: bool | None = None
     pip_requirements: list[str] | None = None
     extra_pip_requirements: list[str] = field(default_factory=list)
+    quantile_column: str | None = None
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The input columns that give a param a value for each row, by the param's name."""
+        named = {"thresholds": self.threshold_column, "quantiles": self.quantile_column}
+        return {param: column for param, column in named.items() if column is not None}
 
 
 class ServedPredictor:
@@ -85,15 +92,10 @@ class ServedPredictor:
         )
 
     def request(self, params: Mapping[str, object]) -> Request:
-        """Check a request's params. A column of thresholds comes before those that it lists."""
-        request, column = (
-            Request.of(self.params, params, self.options.confidence),
-            self.options.threshold_column,
-        )
-        if column is None:
-            return request
-        thresholds = [column, *request.params["thresholds"]]
-        return replace(request, params={**request.params, "thresholds": thresholds})
+        """Check a request's params. A column's values come before those that it lists."""
+        request = Request.of(self.params, params, self.options.confidence)
+        lists = {name: [one, *request.params[name]] for name, one in self.options.columns.items()}
+        return replace(request, params={**request.params, **lists}) if lists else request
 
     def reply(self, table: Table, request: Request) -> dict[str, Array]:
         """The reply to checked rows and params."""

@@ -1,6 +1,6 @@
 """The signature of a saved predictor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlflow
@@ -24,11 +24,11 @@ _TYPES = {bool: DataType.boolean, int: DataType.long, float: DataType.double}
 
 def signature_of(
     predictor: Predictor,
-    threshold_column: str | None,
+    columns: Mapping[str, str],
     input_schema: bool | None,
 ) -> ModelSignature:
-    """Inputs where they help, the reply's columns, and the params."""
-    inputs = _inputs(predictor, threshold_column, input_schema)
+    """Inputs where they help, the reply's columns, and the params, which ``columns`` may feed."""
+    inputs = _inputs(predictor, columns, input_schema)
     return ModelSignature(
         inputs, output_schema(predictor.fields()), param_schema(predictor.params())
     )
@@ -49,19 +49,18 @@ def param_schema(params: Sequence[Param]) -> ParamSchema:
     return ParamSchema(specs + slips)
 
 
-def _inputs(predictor: Predictor, threshold_column: str | None, wanted: bool | None) -> Any:
+def _inputs(predictor: Predictor, columns: Mapping[str, str], wanted: bool | None) -> Any:
     schema = predictor.schema
-    takes_thresholds = any(param.name == "thresholds" for param in predictor.params())
-    if threshold_column is not None and (schema.columns is None or not takes_thresholds):
-        raise ConformalError(
-            "threshold_column needs a regressor that was calibrated on a DataFrame."
-        )
+    for name in columns:
+        if schema.columns is None or all(param.name != name for param in predictor.params()):
+            option = f"{name.removesuffix('s')}_column"
+            raise ConformalError(f"{option} needs a regressor that was calibrated on a DataFrame.")
     if schema.columns is None:
         dtype = np.dtype(str if schema.dtype == "object" else np.float64)
         return Schema([TensorSpec(dtype, (-1, *schema.shape))]) if wanted else None
     types = {str(column.name): _input_type(column) for column in schema.columns}
-    if threshold_column is not None:
-        types.setdefault(threshold_column, AnyType())
+    for column in columns.values():
+        types.setdefault(column, AnyType())
     sound = _ANY_TYPE_WORKS or AnyType() not in types.values()
     if wanted is None:
         wide = len(schema.numeric) == len(schema.names) > _NARROW

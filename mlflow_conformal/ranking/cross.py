@@ -125,12 +125,15 @@ class CrossRanking(Ranking):
         ranks = rank(level, sizes, side)
         finite = np.clip(ranks, 1, np.maximum(sizes, 1))
 
-        def select(test: Array, held: Array) -> Array:
+        def select(test: Array, held: Array) -> Any:
             seen = self._seen_by(anchor, test, held), self._seen_by(unit, test, held)
             points = shift(*seen, self.scores[held], side)
-            position = finite[test[0]] - 1
-            points.partition(position, axis=1)
-            return points[:, position]
+            places = finite[test] - 1
+            if np.ptp(places):
+                points.sort(axis=1)
+            else:
+                points.partition(places[0], axis=1)
+            return points[np.arange(len(test)), places]
 
         if self._folds is None or n * len(self.scores) < PIECE_CELLS:
             ends = self._sweep(select, np.zeros(n), codes)

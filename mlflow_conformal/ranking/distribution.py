@@ -1,19 +1,30 @@
 """Conformal predictive distributions (Vovk, Shen, Manokhin and Xie 2017)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import partial
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
-from mlflow_conformal.core.checks import as_finite, as_level, per_row, refuse_rows
-from mlflow_conformal.core.errors import ConformalError, count
-from mlflow_conformal.core.types import Array, Numbers
-from mlflow_conformal.ranking.split import Bounds, Placement, Ranking, Side, Tally
+from mlflow_conformal.core.checks import (
+    as_count,
+    as_finite,
+    as_level,
+    as_vector,
+    generator,
+    per_row,
+    refuse_rows,
+)
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error, count
+from mlflow_conformal.core.types import Array, Numbers, Seed
+from mlflow_conformal.ranking.split import Block, Bounds, Level, Placement, Ranking, Side, Tally
 
 _LARGEST = np.finfo(np.float64).max
+# Ranks read a level that is a float to this precision.
+_FINEST = 1e-6
 
 
 def signed_error(center: Array, unit: Numbers, y: Array) -> Array:
@@ -60,13 +71,16 @@ class Distribution:
     def __repr__(self) -> str:
         return f"<Distribution of {count(len(self))}>"
 
-    def _tally(self, t: ArrayLike) -> Tally:
-        """How many of each row's points lie below ``t``, and on it."""
+    def _tally(self, t: Any, tau: Numbers | None = None) -> Tally:
+        """How many of each row's points lie below ``t``, and on it, to be smoothed by ``tau``."""
         targets = per_row(t, "The threshold", len(self))
+        return self._between(targets, targets)
+
+    def _between(self, least: Array, most: Array) -> Tally:
         readings = self._center, self._unit
         low, high = (
             self._ranking.tally(partial(_error_of_point, side), readings, targets, self._rows)
-            for side in (-1, 1)
+            for side, targets in ((-1, least), (1, most))
         )
         return Tally(low.below, high.below + high.tied - low.below, low.total, low.own)
 
@@ -87,7 +101,7 @@ class Distribution:
         """
         share = per_row(tau, "tau", len(self))
         refuse_rows((share < 0) | (share > 1), "tau is outside [0, 1]", "Pass a probability.")
-        return np.asarray(self._tally(t).at_most(share))
+        return np.asarray(self._tally(t, share).at_most(share))
 
     def p_below(self, t: ArrayLike) -> Array:
         """Give the p-value of ``y ≤ t``.
@@ -119,12 +133,12 @@ class Distribution:
         """
         return np.asarray(self._tally(t).at_least())
 
-    def quantile(self, p: float, side: Side | None = None) -> Array:
+    def quantile(self, p: ArrayLike, side: Side | None = None) -> Array:
         """Give the threshold at level ``p``, never interpolated.
 
         Parameters
         ----------
-        p : float
+        p : float or array-like of shape (n,)
             Strictly between 0 and 1.
         side : {"lower", "upper"}, optional
             The lower threshold has at most probability ``p`` below it, and the upper at least ``p``
@@ -135,10 +149,17 @@ class Distribution:
         ndarray of shape (n,)
             Infinite where calibration rows are too few.
         """
-        level = as_level(p, "A quantile")
         if side not in (None, "lower", "upper"):
             raise ConformalError(f"side must be 'lower' or 'upper', not {side!r}.")
-        return self._quantile(level, side or _cautious_side(level))
+        if np.ndim(p) == 0:
+            level = as_level(p, "A quantile")
+            return self._quantile(level, side or ("lower" if 2 * level < 1 else "upper"))
+        levels = _as_levels(p, len(self))
+        return np.where(
+            levels < 0.5 if side is None else side == "lower",
+            self._quantile(np.minimum(levels, 1 - _FINEST), "lower"),
+            self._quantile(np.maximum(levels, _FINEST), "upper"),
+        )
 
     def interval(self, confidence: float = 0.9) -> Array:
         """Give intervals that leave equal probability in each tail.
@@ -197,6 +218,85 @@ class Distribution:
     def _crps(self, y: Array) -> Array:
         return np.asarray(self._ranking.crps(self._center, self._unit, y, self._bounds, self._rows))
 
+    def sample(self, n: int = 1, random_state: Seed = None) -> Array:
+        """Draw targets, independently for each row.
+
+        Parameters
+        ----------
+        n : int, default=1
+            The number of draws for each row.
+        random_state : int or Generator, optional
+            The seed.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n)
+            Some of each row's `values`; NaN where there are no calibration rows.
+        """
+        shape = len(self), as_count(n, "n")
+        return self._drawn(generator(random_state, "targets").random(shape))
+
+    def expectation(self, f: Callable[..., ArrayLike], *columns: ArrayLike) -> Array:
+        """Give the mean of a function of the target.
+
+        Parameters
+        ----------
+        f : callable
+            ``f(y, *columns)`` works element by element on a matrix of some rows' targets.
+        *columns : array-like of shape (n,)
+            What else ``f`` needs of each row, such as its price.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            NaN where there are no calibration rows.
+        """
+        means = np.full(len(self), np.nan)
+        for block, own in self._blocks_with(columns):
+            means[block.rows] = _mean_of("f", f, block, own)
+        return means
+
+    def decide(
+        self, actions: ArrayLike, utility: Callable[..., ArrayLike], *columns: ArrayLike
+    ) -> Array:
+        """Choose each row's action of the highest expected utility (Vovk and Bendtsen 2018).
+
+        Parameters
+        ----------
+        actions : sequence
+            What can be done. Of equally good actions, the first is chosen.
+        utility : callable
+            ``utility(y, action, *columns)`` gives the gain from one action, as ``f`` does in
+            `expectation`.
+        *columns : array-like of shape (n,)
+            What else ``utility`` needs of each row.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            Items of ``actions``.
+        """
+        options, best = _as_actions(actions), np.full(len(self), -1)
+        for block, own in self._blocks_with(columns):
+            gains = [_mean_of("utility", utility, block, [one, *own]) for one in options.tolist()]
+            best[block.rows] = np.argmax(gains, axis=0)
+        remedy = "Calibrate on rows of that category, or pool rare ones with min_size."
+        refuse_rows(best < 0, "There are no calibration rows to decide by", remedy)
+        return np.asarray(options[best])
+
+    def _blocks_with(self, columns: Sequence[ArrayLike]) -> Iterator[tuple[Block, list[Array]]]:
+        vectors = [as_vector(column, "A column", len(self)) for column in columns]
+        for block in self._blocks():
+            block.points.flags.writeable = False  # Every action must see the same targets.
+            yield block, [vector[block.rows, None] for vector in vectors]
+
+    def _blocks(self) -> Iterator[Block]:
+        for block in self._ranking.blocks(self._center, self._unit, self._rows):
+            yield block._replace(points=clip(block.points, self._bounds))
+
+    def _drawn(self, draws: Array) -> Array:
+        return clip(self._ranking.drawn(self._center, self._unit, draws, self._rows), self._bounds)
+
     def values(self, i: int) -> Array:
         """Give the points at which one row's distribution steps up.
 
@@ -218,44 +318,39 @@ class Distribution:
         code = int(np.broadcast_to(self._rows.codes, len(self))[row])
         return clip(self._ranking.points(self._center, self._unit, row, code), self._bounds)
 
-    def _quantile(self, level: Fraction, side: Side) -> Array:
+    def _quantile(self, level: Level, side: Side) -> Array:
         return clip(
             self._ranking.quantile(self._center, self._unit, level, side, self._rows), self._bounds
         )
 
 
-class PiecewiseDistribution(Distribution):
-    """Distributions of more rows than many members' predictions fit in memory for.
-
-    Each question builds the ``piece`` of some rows at a time, and so runs the members again.
-    """
-
-    def __init__(self, piece: Callable[[slice], Distribution], pieces: list[slice]) -> None:
-        self._piece, self._pieces = piece, pieces
-
-    def __len__(self) -> int:
-        return int(self._pieces[-1].stop)
-
-    def _tally(self, t: ArrayLike) -> Tally:
-        targets = per_row(t, "The threshold", len(self))
-        parts = [
-            np.broadcast_arrays(*self._piece(part)._tally(targets[part])) for part in self._pieces
-        ]
-        return Tally(*np.concatenate(parts, axis=1))
-
-    def mean(self) -> Array:
-        return np.concatenate([self._piece(part).mean() for part in self._pieces])
-
-    def _crps(self, y: Array) -> Array:
-        return np.concatenate([self._piece(part).crps(y[part]) for part in self._pieces])
-
-    def _values(self, row: int) -> Array:
-        return self._piece(slice(row, row + 1)).values(0)
-
-    def _quantile(self, level: Fraction, side: Side) -> Array:
-        return np.concatenate([self._piece(part)._quantile(level, side) for part in self._pieces])
+def _as_levels(p: ArrayLike, rows: int) -> Array:
+    given = as_vector(p, "A quantile", rows)
+    # Through text, so that float32's 0.9 is 0.9.
+    levels = per_row(given.astype(str) if given.dtype == np.float32 else given, "A quantile", rows)
+    remedy = "Give levels such as 0.9."
+    refuse_rows((levels <= 0) | (levels >= 1), "A quantile is not strictly between 0 and 1", remedy)
+    return levels
 
 
-def _cautious_side(level: Fraction) -> Side:
-    """The side on which a quantile errs outwards."""
-    return "lower" if 2 * level < 1 else "upper"
+def _as_actions(actions: Any) -> Array:
+    items = list(actions) if np.iterable(actions) and not isinstance(actions, str) else []
+    if not items:
+        raise ConformalError(f"actions must be a list of one action or more, not {actions!r}.")
+    return np.asarray(pd.Series(items))  # NumPy would spell numbers as text if one item is text.
+
+
+def _mean_of(name: str, function: Callable[..., ArrayLike], block: Block, more: list[Any]) -> Array:
+    with as_conformal_error(f"{name}, which must work on arrays as np.minimum and np.where do,"):
+        values = np.asarray(function(block.points, *more), float)
+        # A constant is one number too, but does not change with the targets.
+        summed = values.ndim == 0 and function(block.points[:1, :1] + 1, *more) != values
+        if summed or values.ndim == 1:
+            raise ConformalError(f"{name} must work element by element, and keep the shape of y.")
+        means: Array = np.einsum(
+            "ij,j->i", np.broadcast_to(values, block.points.shape), block.shares
+        )
+    if np.isnan(means).any():
+        row = block.rows[np.isnan(means)][0]
+        raise ConformalError(f"{name} is NaN for a target of row {row}. Define it for all.")
+    return means

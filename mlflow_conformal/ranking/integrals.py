@@ -1,12 +1,16 @@
 """The mean and CRPS of predictive distributions, from running sums over the scores."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from mlflow_conformal.core.categories import rows_by_code
+from mlflow_conformal.core.limits import PIECE_CELLS
+from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.core.types import Array
-from mlflow_conformal.ranking.split import Bounds, Placement, SplitRanking
+from mlflow_conformal.ranking.split import Block, Bounds, Placement, SplitRanking, picked
 
 
 def crps_of_points(points: Array, y: Array) -> Any:
@@ -25,6 +29,26 @@ class SignedRanking(SplitRanking):
         """One row's points, in ascending order."""
         scores = self.scores[self.starts[code] :][: self.sizes[code]]
         return np.asarray(center[row] + scores * (unit[row] if np.ndim(unit) else unit))
+
+    def blocks(self, center: Array, unit: Any, rows: Placement) -> Iterator[Block]:
+        units = np.broadcast_to(unit, len(center))
+        for members, scores, shares in self._categories(rows, len(center)):
+            for piece in pieces(len(members), PIECE_CELLS // (4 * len(scores))):
+                own = members[piece]
+                yield Block(own, center[own, None] + scores * units[own, None], shares)
+
+    def drawn(self, center: Array, unit: Any, draws: Array, rows: Placement) -> Array:
+        found = np.full(draws.shape, np.nan)
+        for members, scores, shares in self._categories(rows, len(center)):
+            found[members] = scores[picked(shares, draws[members])]
+        return np.asarray(center[:, None] + found * np.reshape(unit, (-1, 1)))
+
+    def _categories(self, rows: Placement, n: int) -> Iterator[tuple[Array, Array, Array]]:
+        """The rows of each category that has scores, with those scores and their shares."""
+        for code, members in rows_by_code(np.broadcast_to(rows.codes, n)):
+            own = slice(self.starts[code], self.starts[code] + self.sizes[code])
+            if self.sizes[code] and len(members):
+                yield members, self.scores[own], self._portions[own]
 
     def mean(self, center: Array, unit: Any, bounds: Bounds, rows: Placement) -> Array:
         """The mean of each row's points, clipped to ``bounds``; NaN where there are none."""

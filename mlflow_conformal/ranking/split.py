@@ -1,6 +1,6 @@
 """The table of calibration scores by category: p-values and thresholds come from here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
 from math import ceil
@@ -12,7 +12,7 @@ from mlflow_conformal.core.types import Array, Codes, Numbers
 from mlflow_conformal.ranking.segments import Segments, sorting
 
 Side: TypeAlias = Literal["lower", "upper"]
-# An exact level, or floats in the shape of the rows' codes once a stream has adapted it.
+# An exact level, or floats: one for each row, or those that a stream has adapted.
 Level: TypeAlias = Fraction | Array
 # A score of the members' readings and a candidate target.
 Score: TypeAlias = Callable[..., Array]
@@ -26,6 +26,14 @@ class Placement(NamedTuple):
 
     codes: Any = 0
     weights: Array | None = None
+
+
+class Block(NamedTuple):
+    """Some rows, a line of ascending points for each, and the probability of each column."""
+
+    rows: Array
+    points: Array
+    shares: Array
 
 
 class Tally(NamedTuple):
@@ -83,6 +91,11 @@ def shift(anchor: Numbers, unit: Numbers, score: Numbers, side: Side) -> Array:
     return end
 
 
+def picked(shares: Array, draws: Array) -> Array:
+    """The positions that uniform draws pick, each with its share of the probability."""
+    return np.searchsorted(shares.cumsum()[:-1], draws, "right")
+
+
 class Ranking:
     """What predictors ask of a table of scores: one model's, several members', or a stream's."""
 
@@ -130,6 +143,19 @@ class Ranking:
     def points(self, center: Array, unit: Numbers, row: int, code: int) -> Array:
         """Of signed scores ``a``: one row's points ``center + a·unit``, in ascending order."""
         raise NotImplementedError
+
+    def blocks(self, center: Array, unit: Numbers, rows: Placement) -> Iterator[Block]:
+        """The points of all rows that have any, a bounded number at a time."""
+        for row, code in enumerate(np.broadcast_to(rows.codes, len(center)).tolist()):
+            if size := len(points := self.points(center, unit, row, code)):
+                yield Block(np.array([row]), points[None], np.full(size, 1 / size))
+
+    def drawn(self, center: Array, unit: Numbers, draws: Array, rows: Placement) -> Array:
+        """The points that each row's uniform ``draws`` pick; NaN where there are none."""
+        found = np.full(draws.shape, np.nan)
+        for own, points, shares in self.blocks(center, unit, rows):
+            found[own] = np.take_along_axis(points, picked(shares, draws[own]), axis=1)
+        return found
 
     def mean(self, center: Array, unit: Numbers, bounds: Bounds, rows: Placement) -> Array:
         """The mean of each row's points, clipped to ``bounds``; NaN where there are none."""
@@ -254,11 +280,11 @@ class SplitRanking(Ranking):
         return np.where(ranks > sizes, np.inf, np.where(ranks < 1, -np.inf, scores))
 
     def _weighted_rank(self, level: Level, side: Side, rows: Placement) -> Any:
-        assert isinstance(level, Fraction)
+        parts, whole = level.as_integer_ratio() if isinstance(level, Fraction) else (level, 1)
         codes, own = rows
         sizes = self.sizes[codes]
         # Multiplying first keeps equal weights exact.
-        mass = (self.mass(sizes, codes) + own) * level.numerator / level.denominator
+        mass = (self.mass(sizes, codes) + own) * parts / whole
         # Sums of weights such as 1/3 fall a rounding error short of the whole numbers meant.
         mass = mass * (1 - 1e-13 if side == "upper" else 1 + 1e-13)
         if side == "upper":

@@ -1,17 +1,28 @@
 """What our own learners see of a row: its features, and what the model says about it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
 
 from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.encoding import Encoder
 from mlflow_conformal.models.training import Training
 from mlflow_conformal.models.votes import Summary, spread
 from mlflow_conformal.signals.base import Prediction
+
+_PIECE_ROWS = 2_000
+
+
+def in_pieces(batch: Batch, work: Callable[[Batch], Array]) -> Array:
+    """Apply ``work`` to a few rows at a time, so that sparse features are never all dense."""
+    if len(batch) <= _PIECE_ROWS:
+        return work(batch)
+    batch.features  # noqa: B018 - The pieces then share the model's preprocessing.
+    return np.concatenate([work(batch.take(rows)) for rows in pieces(len(batch), _PIECE_ROWS)])
 
 
 class Context(Part, kind="context"):

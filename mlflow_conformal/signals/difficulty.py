@@ -22,7 +22,7 @@ from mlflow_conformal.models.libraries import is_fitted
 from mlflow_conformal.models.training import Training, array_batch, fit_forest, unit_of, unitless
 from mlflow_conformal.models.votes import Summary, spread
 from mlflow_conformal.signals.base import Function, Signal, is_function, name_of
-from mlflow_conformal.signals.context import Context
+from mlflow_conformal.signals.context import Context, in_pieces
 from mlflow_conformal.signals.neighbours import Neighbours
 
 Scale: TypeAlias = bool | Literal["minmax"]
@@ -318,9 +318,10 @@ class ModelDifficulty(ScaledDifficulty, kind="model_difficulty"):
             self.model_ = EstimatorModel.bound(self.estimator, batch.table.data())
         if len(batch) == 0:
             return np.zeros(0)
-        if self.context_ is None:
+        if (context := self.context_) is None:
             return Batch(batch.table, self.model_).output * self.unit_
-        return array_batch(self.context_.of(batch), self.model_).output * self.unit_
+        found = in_pieces(batch, lambda piece: array_batch(context.of(piece), self.model_).output)
+        return found * self.unit_
 
     def describe(self) -> str:
         name = "" if self.estimator is None else type(self.estimator).__name__

@@ -15,18 +15,24 @@ from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.core.types import Array, ColumnName, Estimator
 from mlflow_conformal.models.adapters import as_model
 from mlflow_conformal.models.base import Batch
-from mlflow_conformal.models.training import Training
+from mlflow_conformal.models.training import Training, unit_of
 from mlflow_conformal.models.votes import Summary, VoteQuantiles, Votes, leaf_numbers
 from mlflow_conformal.signals.base import Signal
 
 _WHOLE = 2**30
+# The share of the mean width that is added to each, so that no spread is zero.
+_CUSHION = 0.1
 
 
 class Band(Signal):
-    """A low and a high quantile of the target for each row, ``coverage`` apart."""
+    """A low and a high quantile of the target for each row, ``coverage`` apart.
+
+    Unless ``cushion_`` is None, the final values have a third column: a distribution's spread.
+    """
 
     reads_model = True
     coverage: float
+    cushion_: float | None
 
     def attach(self) -> None:
         """Create the adapters of any models that it calls."""
@@ -37,8 +43,13 @@ class Band(Signal):
         tail = (1 - as_level(self.coverage, "coverage")) / 2
         return float(tail), float(1 - tail)
 
+    def fit_unlabelled(self, measured: Array) -> None:
+        self.cushion_ = _CUSHION * unit_of(np.diff(measured))
+
     def transform(self, measured: Array) -> Array:
-        return np.array([np.minimum(*measured.T), np.maximum(*measured.T)]).T  # They may cross.
+        low, high = np.minimum(*measured.T), np.maximum(*measured.T)  # They may cross.
+        spread = [] if self.cushion_ is None else [high - low + self.cushion_]
+        return np.array([low, high, *spread]).T
 
 
 class CQR(Band, kind="cqr"):

@@ -12,7 +12,7 @@ from mlflow_conformal.core.types import Array, Estimator
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.training import Training, array_batch, fit_forest, unit_of, unitless
 from mlflow_conformal.models.votes import Summary
-from mlflow_conformal.signals.context import Context
+from mlflow_conformal.signals.context import Context, in_pieces
 from mlflow_conformal.signals.quantiles import Band, LeafTable
 
 _MOST_ROWS = 20_000
@@ -133,8 +133,9 @@ class ResidualQuantiles(Band, kind="residual_quantiles"):
         self.table_ = LeafTable().fit(array_batch(X, self.forest_), rest)
 
     def measure(self, batch: Batch) -> Array:
-        if len(batch) == 0:
-            return np.zeros((0, 2))
+        return in_pieces(batch, self._of) if len(batch) else np.zeros((0, 2))
+
+    def _of(self, batch: Batch) -> Array:
         context = self.context_.of(batch).astype(np.float64)
         h = (batch.output - self.origin_) / self.unit_
         shifts = np.zeros(len(h)) if self.shift_ is None else self.shift_.of(context, h)

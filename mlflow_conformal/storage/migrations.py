@@ -69,6 +69,11 @@ def _encoder(state: State) -> State:
     return state | {"levels_": levels, "modulus": 2**32}
 
 
+def _band(state: State) -> State:
+    """Its predictor's distributions lay around the prediction, whatever the band."""
+    return state | {"cushion_": None}
+
+
 # By the format that they start from, and the kind of part.
 _STEPS: dict[int, dict[str, Callable[[State], State]]] = {
     1: {
@@ -77,6 +82,7 @@ _STEPS: dict[int, dict[str, Callable[[State], State]]] = {
         "encoder": _encoder,
         "ledger": _ledger,
         "regressor": _regressor,
+        **dict.fromkeys(["cqr", "leaf_quantiles", "residual_quantiles", "tree_quantiles"], _band),
     },
 }
 

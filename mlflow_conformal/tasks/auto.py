@@ -1,4 +1,4 @@
-"""Choose the tightest method, with labels that never calibrate it."""
+"""Choose the sharpest method, with labels that never calibrate it."""
 
 from copy import copy
 from dataclasses import replace
@@ -10,7 +10,8 @@ import numpy as np
 from mlflow_conformal.core.autolog import without_autologging
 from mlflow_conformal.core.checks import as_level, capped
 from mlflow_conformal.core.contracts import Metric, Request
-from mlflow_conformal.core.errors import ConformalError, listing
+from mlflow_conformal.core.errors import ConformalError, count, listing
+from mlflow_conformal.core.progress import step, with_progress
 from mlflow_conformal.core.records import concatenate, take_rows
 from mlflow_conformal.core.types import Array, Estimator, PerRow, TableLike
 from mlflow_conformal.inputs.fingerprints import fingerprints
@@ -20,6 +21,7 @@ from mlflow_conformal.predictors.calibrator import Calibrator, Train
 from mlflow_conformal.predictors.conformal import ConformalPredictor, answers_type, recipe_of
 from mlflow_conformal.predictors.members import Members
 from mlflow_conformal.premises.sample import Sample
+from mlflow_conformal.signals.learner import MOST_ROWS, Learner
 from mlflow_conformal.tasks.classification.partitions import ByClass
 from mlflow_conformal.tasks.classification.predictor import ConformalClassifier
 from mlflow_conformal.tasks.inference import BuiltInPredictor, infer_task, task_named
@@ -27,12 +29,12 @@ from mlflow_conformal.tasks.regression.predictor import ConformalRegressor
 from mlflow_conformal.tasks.task import Options
 
 _FEWEST_ROWS = 60
-_MOST_ROWS = 10_000
 _FOLDS = 3
 _STANDARD_ERRORS = 2
 
 
 @without_autologging()
+@with_progress("auto_calibrate")
 def auto_calibrate(
     model: Estimator,
     X: TableLike,
@@ -49,9 +51,10 @@ def auto_calibrate(
 ) -> ConformalRegressor | ConformalClassifier:
     """Calibrate with the score, difficulty and categories that do best at ``confidence``.
 
-    Methods are judged by interval score or set size: on out-of-bag or cross-fitted predictions
-    of ``train``, or without it on half of the calibration rows, which then give no scores. So the
-    finite-sample guarantee holds. No method that stores rows is tried.
+    Methods learn, and are judged by interval score or set size, on out-of-bag or cross-fitted
+    predictions of ``train``, or without it on half of the calibration rows, which then give no
+    scores. So the finite-sample guarantee holds. No method that stores rows is tried. A regressor's
+    intervals, quantiles and p-values all come from one distribution.
 
     Parameters
     ----------
@@ -100,40 +103,53 @@ def auto_calibrate(
 
     scout = start(chosen.widest)
     enough = train is not None or len(rows) >= 2 * _FEWEST_ROWS
-    training, rest = scout.find_training(rows, train, share=enough / 2)
+    bound = scout.draft.members.first.model
+    training, rest = scout.find_training(rows, train, share=0.5) if enough else (None, rows)
     if training is None or len(training) < _FEWEST_ROWS:
-        best, calibrator = predictor({}), start({})
+        simplest = chosen.simplest(level, len(rows))
+        best, calibrator = predictor(simplest), start(simplest)
         best.calibration_ = calibrator.calibrate(*calibrator.find_training(rows, train))
         return best
 
     def branch(candidate: ConformalPredictor[Any]) -> Calibrator:
         """The scout's model and columns, under a candidate's score and signals."""
-        recipe, bound = recipe_of(candidate), scout.draft.members.first.model
+        recipe = recipe_of(candidate)
         recipe.scorer.adopt(scout.draft.scorer)
         members = Members([recipe.member(bound, rows, shown.data)])
         other = copy(scout)
         other.draft = replace(scout.draft, scorer=recipe.scorer, members=members)
         return other
 
-    methods = chosen.candidates(
-        scout.draft.members.first.model.has_votes, level, len(rest)
-    ).values()
+    methods = chosen.candidates(bound.has_votes, level, len(rest)).values()
     distinct = {repr(one := predictor(method)): one for method in methods}.values()
-    tried = [
-        one
-        for place, one in enumerate(distinct)
-        if place == 0 or branch(one).draft.rows_needed(level) <= len(rest)
-    ]
-    sample = training.sample(_MOST_ROWS)
-    costs = [_costs(one, branch(one), sample, level) for one in tried]
+    tried = [(one, branch(one)) for one in distinct]
+    merits = [_merits(calibrator, level, len(rest)) for _, calibrator in tried]
+    tried = [pair for pair, own in zip(tried, merits, strict=True) if own == max(merits)]
+    sample = replace(training.sample(MOST_ROWS), of_model=training.of_model)
+    costs = [_costs(*pair, sample, level) for pair in tried]
     winner, means = _choose(np.array([cost.values for cost in costs]))
-    best, calibrator = tried[winner], branch(tried[winner])
+    best, calibrator = tried[winner]
     calibrator.draft.candidates = [
         {"method": costs[at].title, costs[at].name: float(means[at]), "chosen": at == winner}
         for at in np.argsort(means, kind="stable").tolist()
     ]
-    best.calibration_ = calibrator.calibrate(training, rest)
+    step(f"calibrating {costs[winner].title} on {count(len(rest))}")
+    best.calibration_ = calibrator.calibrate(sample, rest)
     return best
+
+
+def _merits(calibrator: Calibrator, level: Fraction, rows: int) -> tuple[bool, ...]:
+    """What comes before any cost: it can learn, it is bounded, and its answers agree.
+
+    Only a two-sided score gives the intervals of its own distribution.
+    """
+    draft = calibrator.draft
+    suits = all(one.suits(draft.members.first.model) for one in _learners(calibrator))
+    return suits, draft.rows_needed(level) <= rows, draft.two_sided
+
+
+def _learners(calibrator: Calibrator) -> list[Learner]:
+    return [one for one in calibrator.draft.members.first.sources() if isinstance(one, Learner)]
 
 
 def _choose(costs: Array) -> tuple[int, Array]:
@@ -152,9 +168,14 @@ def _costs(
     candidate: ConformalPredictor[Any], calibrator: Calibrator, sample: Training, level: Fraction
 ) -> Metric:
     """The cost of each row, when the other half of the sample calibrates, titled by the method."""
-    draft, table = calibrator.draft, sample.batch.table
+    calibrator, table = Calibrator(calibrator.draft), sample.batch.table
+    draft = calibrator.draft
+    words = ", ".join(text for name, text in draft.settings().items() if name != "model")
+    step(f"trying {words} on {count(len(sample))}")
     draft.members = draft.members.without("weights")
     member, request = draft.members.first, Request(level, diagnostics="none")
+    for learner in _learners(calibrator):
+        learner.learn_and_measure(sample)
     measured = member.measure_held_out(sample, _FOLDS)
     member.fit_unlabelled(measured)
     readings, prints, costs = member.transform(measured), fingerprints(table, sample.y), []
@@ -165,5 +186,4 @@ def _costs(
             draft, table.take(other), request, take_rows(readings, other)
         )
         costs.append(answers.judge(sample.y[other]).cost)
-    words = ", ".join(text for name, text in draft.settings().items() if name != "model")
     return replace(concatenate(costs), title=words)

@@ -24,6 +24,8 @@ class Task(Generic[P]):
     candidates
         From whether the model has votes, the level and the number of calibration rows, to the
         methods worth trying, by name, the likeliest to win first.
+    simplest
+        From the level and the number of calibration rows, to the method for too few to learn from.
     widest
         A method that reads every column that any candidate may need.
     target_kind
@@ -37,6 +39,7 @@ class Task(Generic[P]):
 
     predictor: type[P]
     candidates: Callable[[bool, Fraction, int], dict[str, Options]]
+    simplest: Callable[[Fraction, int], Options]
     widest: Options
     target_kind: str
     encode: Callable[[pd.Series, str, bool], Array]

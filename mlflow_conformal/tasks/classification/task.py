@@ -41,4 +41,6 @@ def _forest(X: pd.DataFrame, y: pd.Series, options: Options) -> Estimator:
     return RandomForestClassifier(**options | {"min_samples_leaf": leaf})
 
 
-CLASSIFICATION = Task(ConformalClassifier, _candidates, {}, "label", _encode, _forest)
+CLASSIFICATION = Task(
+    ConformalClassifier, _candidates, lambda *_: {}, {}, "label", _encode, _forest
+)

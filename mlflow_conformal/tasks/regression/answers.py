@@ -1,7 +1,7 @@
 """A regressor's intervals and distributions, and how they are judged."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from mlflow_conformal.predictors.answers import (
     ConformalAnswers,
     StreamResult,
 )
+from mlflow_conformal.ranking.curves import CurvedDistribution, Curves
 from mlflow_conformal.ranking.distribution import Distribution, clip, signed_error
 from mlflow_conformal.ranking.split import Ranking, Tally
 from mlflow_conformal.tasks.regression.scorer import RegressionScorer
@@ -25,10 +26,10 @@ from mlflow_conformal.tasks.regression.scores import (
     interval_score,
 )
 
+# A request of the package's own may also name a column, which has a value for each row.
 QUANTILES = Param(
     "quantiles", many=True, check=lambda p: as_level(p, "A quantile"), slips=("quantile",)
 )
-# A request of the package's own may also name a column, which has a threshold for each row.
 THRESHOLDS = Param(
     "thresholds", many=True, check=lambda t: as_finite([t], "A threshold"), slips=("threshold",)
 )
@@ -60,8 +61,9 @@ class RegressionAnswers(ConformalAnswers):
 
     @property
     def quantiles(self) -> Array:
-        levels = self.request.params.get("quantiles", ())
-        return self._side_by_side([self.distribution().quantile(p) for p in levels])
+        return self._side_by_side(
+            [self.distribution().quantile(p) for p in self._asked("quantiles")]
+        )
 
     @property
     def p_below(self) -> Array:
@@ -76,16 +78,19 @@ class RegressionAnswers(ConformalAnswers):
     def _side_by_side(self, columns: list[Array]) -> Array:
         return np.array(columns).reshape(len(columns), len(self)).T
 
+    def _asked(self, param: str) -> list[Numbers]:
+        """A list's items, with its values in place of the name of a column."""
+        return [
+            as_finite(self.table.column(one) if len(self) else [], f"Column {one!r}")
+            if isinstance(one, str)
+            else one
+            for one in self.request.params.get(param, ())
+        ]
+
     @cached_property
     def _at_thresholds(self) -> list[Tally]:
-        def values(given: float | str) -> Numbers:
-            if not isinstance(given, str):
-                return given
-            return as_finite(self.table.column(given) if len(self) else [], f"Column {given!r}")
-
-        return [
-            self.distribution()._tally(values(t)) for t in self.request.params.get("thresholds", ())
-        ]
+        tau = self._tau if self.request.params.get("smoothing") else None
+        return [self.distribution()._tally(t, tau) for t in self._asked("thresholds")]
 
     @cached_property
     def _tau(self) -> Array:
@@ -102,13 +107,17 @@ class RegressionAnswers(ConformalAnswers):
         return self._scorer.locate(self.each)
 
     @cached_property
+    def _curves(self) -> Curves | None:
+        return self._scorer.curves(self.readings)
+
+    @cached_property
     def _signed(self) -> tuple[Ranking, Location]:
         """The ranking behind the distributions, and what its scores are measured from."""
+        at = self._scorer.locate_signed(self.each)
         if self.tracked is None:
-            return self.rankings["signed"], self.location
-        (name, shift, spread), (center, unit, *_) = self.tracked, self.location
-        center = center + unit * shift
-        return self.rankings[name], Location(center, unit * spread, center, center)
+            return self.rankings["signed"], at
+        name, shift, spread = self.tracked
+        return self.rankings[name], Location.around(at.center + at.unit * shift, at.unit * spread)
 
     @cached_property
     def _method(self) -> tuple[RegressionScore, Ranking, Location]:
@@ -123,7 +132,13 @@ class RegressionAnswers(ConformalAnswers):
     @cached_property
     def _ends(self) -> tuple[Array, Array]:
         (score, ranking, at), level = self._method, self.level(self.placement.codes)
-        ends = np.array(score._ends(ranking, at, level, self.placement))
+        if self._curves is None:
+            ends = np.array(score._ends(ranking, at, level, self.placement))
+        else:
+            quantile = self.distribution()._quantile
+            ends = np.array(
+                [quantile((1 - level) / 2, "lower"), quantile((1 + level) / 2, "upper")]
+            )
         empty = ends[0] > ends[1]
         if empty.any():  # Ends that cross are closed up in the middle of their band.
             middle = at.low[empty] / 2 + at.high[empty] / 2
@@ -146,12 +161,18 @@ class RegressionAnswers(ConformalAnswers):
     def distribution(self) -> Distribution:
         """The predictive distributions."""
         ranking, at = self._signed
-        return Distribution(ranking, at.center, at.unit, self.placement, self._scorer.bounds)
+        of = partial(Distribution, ranking, at.center, at.unit, self.placement)
+        if self._curves is None:
+            return of(self._scorer.bounds)
+        return CurvedDistribution(of((-np.inf, np.inf)), self._curves, self._scorer.bounds)
 
     def p_values(self, y: Array, tau: Array | None = None) -> Array:
         """The p-value of each row's ``y``; smoothed if ``tau`` is given."""
         score, ranking, at = self._method
-        tally = ranking.tally(score._of, at, y, self.placement)
+        if self._curves is None:
+            tally = ranking.tally(score._of, at, y, self.placement)
+        else:
+            tally = self.distribution()._tally(y, tau)
         return tally.p_value(tau, self.calibration.two_sided)
 
     def judge(self, y: Array) -> Outcomes:
@@ -181,10 +202,12 @@ class RegressionAnswers(ConformalAnswers):
         return [Metric(name, values, at_level=False) for name, values in errors.items()]
 
     def _own_p_values(self, y: Array) -> PValues:
-        ranking, at = self._signed
-        uniform = ranking.tally(signed_error, at[:2], y, self.placement).at_most(self._tau)
+        (ranking, at), straight = self._signed, self._scorer.straightened(self.readings, y)
+        uniform = ranking.tally(signed_error, at[:2], straight, self.placement).at_most(self._tau)
         plain, signed = self.p_values(y), uniform.astype(np.float32) - 0.5
-        scores = self._scorer.score._of(*self.location, y) if self.each is self.readings else None
+        scores = None
+        if self.each is self.readings:
+            scores = self._scorer.scores(self.readings, y)[self._scorer.main_score]
         return PValues(plain, uniform, (signed, np.abs(signed)), scores)
 
     def replay(self, y: Array, adapt: Adapt) -> StreamResult:

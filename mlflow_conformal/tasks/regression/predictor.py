@@ -19,10 +19,12 @@ from mlflow_conformal.inputs.fingerprints import fingerprints, uniform_draws
 from mlflow_conformal.inputs.table import take
 from mlflow_conformal.predictors.conformal import ConformalPredictor
 from mlflow_conformal.predictors.resampling import Folds
-from mlflow_conformal.ranking.distribution import Distribution, PiecewiseDistribution
+from mlflow_conformal.ranking.distribution import Distribution
+from mlflow_conformal.ranking.piecewise import PiecewiseDistribution
 from mlflow_conformal.ranking.split import Bounds
 from mlflow_conformal.signals.base import Signal, SignalLike
 from mlflow_conformal.signals.difficulty import as_signal
+from mlflow_conformal.signals.distribution import LearntDistribution
 from mlflow_conformal.signals.mondrian import as_categorizer
 from mlflow_conformal.signals.quantiles import Band, LeafQuantiles, TreeQuantiles
 from mlflow_conformal.signals.residuals import ResidualQuantiles
@@ -33,12 +35,13 @@ from mlflow_conformal.tasks.regression.answers import (
     RegressionAnswers,
 )
 from mlflow_conformal.tasks.regression.scorer import RegressionScorer
-from mlflow_conformal.tasks.regression.scores import SCORES, Absolute, RegressionScore
+from mlflow_conformal.tasks.regression.scores import SCORES, Absolute, Curved, RegressionScore
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _BANDS = {"cqr": TreeQuantiles, "cqr_leaves": LeafQuantiles, "cqr_residuals": ResidualQuantiles}
+_DISTRIBUTION = "distribution"
 _ANY_LEVEL = Request(Fraction(1, 2))
 
 
@@ -52,8 +55,9 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], 
         A fitted estimator or Pipeline, a function, an MLflow model URI, or a `Column` of
         predictions. With ``cv``, an estimator to fit.
     nonconformity : str, RegressionScore or band, default="absolute"
-        ``"absolute"``, ``"signed"``, ``"relative"``; ``"cqr"``, ``"cqr_leaves"`` or
-        ``"cqr_residuals"``; a band such as ``CQR(lower, upper)``; or a score of your own.
+        ``"absolute"``, ``"signed"``, ``"relative"``; ``"distribution"``, which learns each row's
+        centre, spread and shape; ``"cqr"``, ``"cqr_leaves"`` or ``"cqr_residuals"``; a band such
+        as ``CQR(lower, upper)``; or a score of your own.
     difficulty : str, Difficulty, Column or callable, optional
         Scales each row's answer: ``"knn"``, ``"variance"``, ``"model"``, their classes, a
         `Column`, a function, or an object with ``apply(X)``.
@@ -208,16 +212,24 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], 
         spec, bounds = self.nonconformity, _as_bounds(self.bounds)
         if isinstance(spec, RegressionScore):
             return RegressionScorer(spec, bounds)
-        if not isinstance(spec, Band) and not (isinstance(spec, str) and spec in SCORES | _BANDS):
-            known = [*SCORES, *_BANDS]
+        known = [*SCORES, _DISTRIBUTION, *_BANDS]
+        if not isinstance(spec, Band) and not (isinstance(spec, str) and spec in known):
             raise ConformalError(f"{spec!r} is no score for regression. {suggestion(spec, known)}")
-        return RegressionScorer(SCORES.get(str(spec), Absolute)(), bounds)
+        score = Curved if spec == _DISTRIBUTION else SCORES.get(str(spec), Absolute)
+        return RegressionScorer(score(), bounds)
 
     def _signals(self) -> dict[str, Signal]:
         spec, signals = self.nonconformity, dict[str, Signal]()
         if isinstance(spec, Band) or spec in _BANDS:
             signals["band"] = band = fresh(spec) if isinstance(spec, Band) else _BANDS[str(spec)]()
             band.attach()
+        elif spec == _DISTRIBUTION:
+            if self.cv is not None and not (isinstance(self.cv, str) and self.cv == "oob"):
+                raise ConformalError(
+                    "nonconformity='distribution' needs a calibration set, or cv='oob'. With "
+                    "folds, use 'cqr_residuals'."
+                )
+            signals["band"] = LearntDistribution()
         if self.difficulty is not None:
             signals["difficulty"] = as_signal(self.difficulty)
         if self.mondrian is not None:

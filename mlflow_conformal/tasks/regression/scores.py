@@ -1,7 +1,7 @@
 """Scores of a numeric target, each with its inverse."""
 
 from fractions import Fraction
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -21,6 +21,11 @@ class Location(NamedTuple):
     unit: Numbers
     low: Array
     high: Array
+
+    @classmethod
+    def around(cls, center: Array, unit: Numbers) -> Self:
+        """One without a band."""
+        return cls(center, unit, center, center)
 
 
 class RegressionScore(Part):
@@ -125,6 +130,10 @@ class Signed(RegressionScore, kind="signed"):
     def _ends(self, ranking: Ranking, at: Location, level: Level, rows: Placement) -> list[Array]:
         lower = ranking.quantile(at.center, at.unit, (1 - level) / 2, "lower", rows)
         return [lower, ranking.quantile(at.center, at.unit, (1 + level) / 2, "upper", rows)]
+
+
+class Curved(Signed, kind="curved"):
+    """The target's place on its row's curve, whose knots and least slope fill the band's slot."""
 
 
 class Relative(Signed, kind="relative"):

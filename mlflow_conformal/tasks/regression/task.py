@@ -6,33 +6,32 @@ import pandas as pd
 
 from mlflow_conformal.core.checks import as_finite
 from mlflow_conformal.core.types import Estimator
+from mlflow_conformal.ranking.split import rows_needed
 from mlflow_conformal.signals.mondrian import Bins
-from mlflow_conformal.signals.quantiles import TreeQuantiles
-from mlflow_conformal.signals.residuals import ResidualQuantiles
 from mlflow_conformal.tasks.regression.predictor import ConformalRegressor
 from mlflow_conformal.tasks.task import Options, Task
 
 _MISSES_A_BIN = 10
+_SIGNED: Options = {"nonconformity": "signed"}
 
 
 def _candidates(has_votes: bool, level: Fraction, rows: int) -> dict[str, Options]:
-    coverage, n_bins = float(level), min(10, int(rows * (1 - level) / _MISSES_A_BIN))
     found: dict[str, Options] = {
-        "nonconformity=cqr_residuals": {"nonconformity": ResidualQuantiles(coverage)},
-        "cqr_residuals, no shift": {"nonconformity": ResidualQuantiles(coverage, shift=False)},
-        "standard": {},
-        "nonconformity=signed": {"nonconformity": "signed"},
-        "difficulty=model": {"difficulty": "model"},
+        "nonconformity=distribution": {"nonconformity": "distribution"},
+        "nonconformity=signed": _SIGNED,
     }
-    if n_bins > 1:
-        binned = {"nonconformity": "signed", "mondrian": Bins("prediction", n_bins)}
-        found[f"nonconformity=signed,mondrian=prediction:{n_bins}"] = binned
     if has_votes:
         found["difficulty=variance"] = {"difficulty": "variance"}
-        found["nonconformity=cqr"] = {"nonconformity": TreeQuantiles(coverage)}
-    if has_votes and n_bins > 1:
-        found[f"mondrian=difficulty:{n_bins}"] = {"mondrian": Bins("variance", n_bins)}
-    return found
+        found["nonconformity=signed,difficulty=variance"] = _SIGNED | {"difficulty": "variance"}
+    if (n_bins := min(10, int(rows * (1 - level) / _MISSES_A_BIN))) > 1:
+        binned = _SIGNED | {"mondrian": Bins("prediction", n_bins)}
+        found[f"nonconformity=signed,mondrian=prediction:{n_bins}"] = binned
+    return found | {"standard": {}}
+
+
+def _simplest(level: Fraction, rows: int) -> Options:
+    """Two tails need twice the rows of one."""
+    return _SIGNED if rows >= rows_needed((1 + level) / 2) else {}
 
 
 def _forest(X: pd.DataFrame, y: pd.Series, options: Options) -> Estimator:
@@ -44,7 +43,8 @@ def _forest(X: pd.DataFrame, y: pd.Series, options: Options) -> Estimator:
 REGRESSION = Task(
     ConformalRegressor,
     _candidates,
-    {"difficulty": "model"},
+    _simplest,
+    {"nonconformity": "distribution"},
     "float",
     lambda y, title, _: as_finite(y, title),
     _forest,
