@@ -5,6 +5,7 @@ doi:10.1007/s13748-013-0040-3.
 """
 
 import argparse
+import os
 import tempfile
 import time
 
@@ -15,6 +16,7 @@ from sklearn.ensemble import RandomForestRegressor
 
 import mlflow_conformal as mc
 
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 URI = "models:/rentals@champion"
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -216,3 +216,34 @@ def test_records_survive_a_table(n, shape, dtype):
     back = records.to_record(records.to_table(record))
     assert back["b"].tolist() == record["b"].tolist()
     assert 0 in shape[:1] or np.array_equal(back["a"], values)
+
+
+@pytest.mark.parametrize("key", [None, "order"])
+def test_retries_under_new_ids_count_once(store, key):
+    live()
+    X, y = rows(10, 1)
+    y[:3] += 9
+    reply = endpoint(key=key).predict(pd.concat([X] * 20, ignore_index=True))
+    reply.loc[0, "answer_id"] = None
+    result = mc.feedback(URI, reply, np.tile(y, 20))
+    assert (result.counted, result.unmatched, result.alarm) == (10, 1, False)
+
+
+def test_odd_keys_and_early_labels_block_nothing(store):
+    live()
+    model, (X, y) = endpoint(key="order"), rows(3, 1)
+    X["order"] = pd.Series(["ab\ud83d", "b", "c"], dtype=object)
+    with pytest.raises(mc.ConformalError, match="infinite"):
+        mc.feedback(URI, X, [np.inf, 1, 2])
+    model.predict(X)
+    assert mc.feedback(URI, X, y).matched == 3
+
+
+def test_a_grouping_of_some_calls_makes_no_group_of_the_others(store):
+    live()
+    X, y = rows(900, 1, noise=3)
+    endpoint(key="order").predict(X)
+    mc.feedback(URI, X[:60], y[:60])
+    mc.feedback(URI, X, y, groups="shop")
+    groups = mc.renew(URI, dry_run=True).evidence.groups("shop")
+    assert (groups.codes < 0).sum() == 60

@@ -264,3 +264,30 @@ def test_automatic_sets_on_electricity_with_late_labels(data_path):
 def test_a_wrong_adaptation_is_refused(options):
     with pytest.raises(mc.ConformalError, match="adapt must be"):
         mc.Stream(plain(), **options)
+
+
+@pytest.mark.parametrize("column", ["h", "y"])
+def test_one_wild_row_hardly_moves_an_automatic_stream(column):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"h": (h := rng.uniform(10, 20, 1600)), "y": rng.normal(h)})
+    rows.loc[[5, 1590], column] = 1e7
+    stream = mc.Stream(
+        mc.ConformalRegressor(mc.Column("h")).calibrate(rows[:1000], "y"), adapt="auto"
+    )
+    assert np.diff(stream.run(rows[1000:], "y").intervals).max() < 6
+    assert np.diff(stream.predictor.predict_interval(rows)).max() < 5
+
+
+@pytest.mark.parametrize(("level", "share"), [(0.9, 0.08), (0.5, 0.08), (0.9, 0.003)])
+def test_a_saved_state_keeps_tied_targets_inside(level, share):
+    rng = np.random.default_rng(9)
+    y = (rng.random(8000) < share) * rng.exponential(10, 8000)
+    X = pd.DataFrame({"h": np.full(8000, 0.8), "row": range(8000)})
+    predictor = mc.ConformalRegressor(lambda X: X["h"]).calibrate(
+        X[:1000], y[:1000], independent=True
+    )
+    stream = mc.Stream(predictor, level, adapt="auto")
+    for start in range(1000, 8000, 100):
+        stream.run(X[start : start + 100], y[start : start + 100], delay=24)
+        [[lower, upper]] = stream.predictor.predict_interval(X[:1], level)
+        assert lower <= 0 <= upper

@@ -35,12 +35,14 @@ from mlflow_conformal.endpoint.spool import drain
 from mlflow_conformal.evaluation.evidence import digest
 from mlflow_conformal.evaluation.grouping import GroupsLike
 from mlflow_conformal.evaluation.report import Report
+from mlflow_conformal.inputs.fingerprints import with_column
 from mlflow_conformal.lifecycle.batches import replay
 from mlflow_conformal.lifecycle.journal import Journal
 from mlflow_conformal.lifecycle.monitor import Check, add_batch, histories_of
 from mlflow_conformal.lifecycle.tags import tag, tag_key
 from mlflow_conformal.lifecycle.versions import require_version, unless_missing, uri_of
 from mlflow_conformal.predictors.base import Predictor
+from mlflow_conformal.predictors.conformal_calibration import ConformalCalibration
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -221,7 +223,11 @@ def _notes(names: Array, match: Match, repeated: int) -> Iterator[str]:
     if repeated:
         yield f"{count(repeated, 'label')} had come before, and did not count again."
     for rows, fate in (
-        (match.unmatched, "matched no answer ({}). They count if their answers arrive later."),
+        (
+            match.unmatched,
+            "matched no answer ({}). They count if their answers arrive later. Mind that "
+            "the server, like pandas, reads the CSV cell 007 as 7.",
+        ),
         (match.conflicting, "had come before with another value ({}). The first value stands."),
         (
             match.reused,
@@ -231,6 +237,23 @@ def _notes(names: Array, match: Match, repeated: int) -> Iterator[str]:
     ):
         if rows.any():
             yield f"{count(int(rows.sum()), 'label')} {fate.format(listing(names[rows], 3))}"
+
+
+def _retries(record: Record, keys: list[list[str]]) -> Array:
+    """Mark the answers that were given again under another id, with the same key and numbers.
+
+    If even one of those has another label, they are a panel instead, in which all count.
+    """
+    columns = [record[name] for key in keys for name in key if name in record]
+    if not columns and not (record[Y].dtype.kind == "f" and (record[Y] % 1 > 0).any()):
+        return np.zeros(len(record[Y]), bool)  # Without a key, only measurements tell rows apart.
+    columns += [one for name, one in record.items() if one.dtype.kind == "f" and name != Y]
+    rows = np.zeros(len(record[Y]), np.uint64)
+    for column in columns:
+        rows = with_column(rows, column.reshape(len(rows), -1))
+    again = pd.Index(rows).duplicated("last")
+    same = again == pd.Index(rows + value_hashes(record[Y])).duplicated("last")
+    return np.asarray(again & same.all())
 
 
 class _Step:
@@ -267,6 +290,10 @@ class _Step:
         if path is not None and match.unmatched.all():
             ledger.state.unmatched.append(path)
         elif match.unmatched.any():
+            if isinstance(
+                live := next(iter(self._judges.values())).calibration_, ConformalCalibration
+            ):
+                live.scorer.targets(labels[Y][match.unmatched])  # Later nobody could correct them.
             rest = to_table(take_rows(labels, match.unmatched))
             ledger.state.unmatched.append(ledger.inbox.store(rest, "unmatched"))
         return match
@@ -285,8 +312,11 @@ class _Step:
         again = pd.DataFrame({name: record[name] for name in (OUTCOME, LEVEL)}).duplicated(
             keep="last"
         )
-        self._left_out["did not count, since a later one has their key."] += int(again.sum())
-        record, judge, reports = take_rows(record, ~again.to_numpy()), self._judges[number], []
+        again = again.to_numpy() | _retries(record, inbox.keys())
+        self._left_out["did not count, since a later one is about the same outcome."] += int(
+            again.sum()
+        )
+        record, judge, reports = take_rows(record, ~again), self._judges[number], []
         levels = pd.Series(record[LEVEL]).value_counts()
         rare = f"did not count, since a call monitors only {_MOST_LEVELS} levels of a version."
         self._left_out[rare] += int(levels.iloc[_MOST_LEVELS:].sum())

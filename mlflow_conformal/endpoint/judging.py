@@ -31,6 +31,7 @@ from mlflow_conformal.storage.judge import FILES, read_judge
 # What a label adds to the record of its answer. The outcome is a hash of the label's key.
 Y, OUTCOME, LABELLED_AT = "label/y", "label/outcome", "label/received_at"
 ENTITY, INDEPENDENT, GROUP = "label/entity", "label/independent", "label/group/"
+_NOT_GIVEN = "(not given)"
 
 
 def load_judge(version: ModelVersion) -> Predictor:
@@ -73,7 +74,9 @@ class RecordedReport(Report):
         rows = LocalRows(np.empty((len(ids), 0)), record[Y])
         independent = entity is None and bool(record[INDEPENDENT].all())
         requested = {
-            name.removeprefix(GROUP): Categories.of(values).in_order()
+            name.removeprefix(GROUP): Categories.of(
+                np.where(pd.isna(values), _NOT_GIVEN, values)
+            ).in_order()
             for name, values in record.items()
             if name.startswith(GROUP)
         }
@@ -92,4 +95,8 @@ class RecordedReport(Report):
         """Its losses, in which a row is known by its outcome."""
         found = Evidence.of(self.evaluation)
         table = found.table.assign(keys=found.table["prints"])
+        for (
+            name
+        ) in self.evaluation.requested:  # Rows of calls without that grouping are in no group.
+            table[f"group/{name}"] = table[f"group/{name}"].mask(lambda own: own == _NOT_GIVEN)
         return Evidence(table, replace(found.terms, batch_id=batch_id))

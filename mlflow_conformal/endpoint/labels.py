@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.core.categories import Categories
-from mlflow_conformal.core.checks import as_vector, refuse_rows
+from mlflow_conformal.core.checks import refuse_rows
 from mlflow_conformal.core.errors import ConformalError, count, listing
 from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array, PerRow, TableLike
@@ -44,9 +44,15 @@ def read_labels(
     refuse_rows(
         pd.isna(rows.y), "y is missing", "Leave those rows out until their labels are known."
     )
+    texts = {}
     for name in key:
-        refuse_rows(pd.isna(column_of(data, name)), f"{name!r} is missing", "Leave those rows out.")
-    texts = {name: key_text(as_vector(data[name], name, len(rows)), name) for name in key}
+        values = column_of(data, name)
+        if name == ANSWER_ID:  # An answer that could not be recorded has none, and matches nothing.
+            values = np.where(
+                pd.isna(values), np.char.add("row ", np.arange(len(data)).astype(str)), values
+            )
+        refuse_rows(pd.isna(values), f"{name!r} is missing", "Leave those rows out.")
+        texts[name] = key_text(values, name)
     grouping, now = Grouping(groups, rows), pd.Timestamp.now("UTC").to_datetime64()
     record = {
         Y: rows.y,

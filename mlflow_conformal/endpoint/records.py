@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlflow_conformal.core.categories import Categories, spell
+from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.contracts import Field
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.types import Array
@@ -34,8 +34,12 @@ def _to_column(values: Array) -> pa.Array:
         return pa.ListArray.from_arrays(offsets, _to_column(inner))
     try:
         return pa.array(values, from_pandas=values.dtype == object)
-    except pa.ArrowException:  # Objects of several types.
-        return pa.array(Categories.of(values).labels())
+    except (pa.ArrowException, UnicodeError):  # One odd cell must not block all later answers.
+        return pa.array(map(_as_text, values))
+
+
+def _as_text(cell: object) -> str:
+    return spell(cell).encode(errors="backslashreplace").decode()
 
 
 def to_record(table: pa.Table) -> Record:
@@ -67,17 +71,17 @@ def key_text(values: Array, name: str) -> Array:
         if not isinstance(cell, str | int) and not _is_exact(cell):
             raise ConformalError(
                 f"The key {name!r} holds {cell!r}, which names no row. Give each row a text, a "
-                "date or a whole number, and send numbers of over 15 digits as text."
+                "date or a whole number, "
+                "and send other numbers, or those of over 15 digits, as text in JSON."
             )
-    return np.array([spell(cell) for cell in cells], object)
+    return np.array(list(map(_as_text, cells)), object)
 
 
 def _is_exact(cell: Any) -> bool:
-    return (
-        np.ndim(cell) == 0
-        and not pd.isna(cell)
-        and not (isinstance(cell, float) and abs(cell) >= 2**53)
-    )
+    """Whether it is the value that was meant. As floats, the keys 1.1 and 1.10 are one."""
+    if isinstance(cell, float):
+        return cell.is_integer() and abs(cell) < 2**53
+    return np.ndim(cell) == 0 and not pd.isna(cell)
 
 
 def key_hashes(columns: Mapping[str, Array]) -> Array:

@@ -142,7 +142,7 @@ class Check(Displayed):
             first = [
                 f"That was first shown after {count(n)}. " for n in rows.cumsum()[own["alarm"]][:1]
             ]
-            reasons.append("".join(first) + "Recalibrate on recent rows.")
+            reasons.append("".join(first) + "Recalibrate on recent rows, or renew.")
         elif self.over_covers:
             reasons.append("The model over-covers. That is safe, but recalibrating may tighten it.")
         return reasons

@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from mlflow_conformal.core.types import Array, Codes
 from mlflow_conformal.ranking.split import Placement, Ranking
@@ -15,6 +16,7 @@ _GAIN = 0.34
 # The automatic step is this, over the rows of a category that wait for their labels plus 25.
 _STEP, _PATIENCE = 0.085, 25.0
 _STRETCHES = (-1.0, 6.0)
+_RECENT_ROWS, _RECENT_MISSES = 20_000, 10
 # An allowance makes up for a shortfall over the rows in which so many misses are due.
 _MISSES_TO_REPAY, _MOST_ALLOWANCE = 80, 0.4
 
@@ -100,6 +102,7 @@ class Follower:
         self._control.patience += least_delay - 1
         self._confidence, none = confidence, np.zeros(0)
         self._waiting = (none.astype(np.int64), none, none, tracker.notes(0))
+        self._recent = np.zeros((3, 0))
 
     def standardize(self, codes: Array, predictions: Array, scores: Array, delay: int) -> Array:
         """The scores of new rows, in units of the centre and spread that each was expected in."""
@@ -112,6 +115,7 @@ class Follower:
             rows[0], rows[1], rows[2], rows[3], first, delay
         )
         self._waiting = tuple(one[max(len(one) - delay + 1, 0) :].copy() for one in rows)  # type: ignore[assignment]
+        self._recent = np.hstack([self._recent, new[:3]])[:, -_RECENT_ROWS:]
         self._latest = codes, center, spread, (scores - center) / spread
         return kept
 
@@ -145,9 +149,28 @@ class Follower:
         tracker.follow(rows[0], rows[1], rows[2], notes, len(notes), 1)
         stretches, codes = self._control.final(), np.arange(n_categories + 1)
         tracker.stretch = stretches[np.minimum(codes, len(stretches) - 1)]
-        tracker.middle = self._interval(ranking, codes)[0]
+        tracker.middle, reach = self._interval(ranking, codes)
+        if self._recent.size:
+            tracker.widening = np.zeros(len(codes))
+            tracker.widening = self._widening(replace(tracker, allowance=0.0), reach)
         if served is not None:
             error = self._control.error
             step = (served - error).sum() * error / _MISSES_TO_REPAY / (_GAIN * _noise(error) ** 2)
             tracker.allowance = float(np.clip(tracker.allowance + step, 0, _MOST_ALLOWANCE))
         return tracker
+
+    def _widening(self, tracker: Tracker, reach: Array) -> Array:
+        """The stretch that covers the latest rows in hindsight, where the state clearly does not.
+
+        A moving centre smears tied targets, so that most states hold all of them and a few none.
+        """
+        codes, error = self._recent[0].astype(np.intp), self._control.error
+        center, spread = tracker.expected(codes, self._recent[1])
+        distance = np.abs((self._recent[2] - center) / spread - tracker.middle[codes])
+        rows = pd.DataFrame({"code": codes, "needed": distance / np.maximum(reach[codes], 1e-9)})
+        rows = rows.groupby("code").tail(max(int(_RECENT_MISSES / error), 100))
+        needed = rows.groupby("code")["needed"].quantile(1 - error, "higher")
+        missed = (rows["needed"] > 1).groupby(rows["code"]).agg(["mean", "size"])
+        clearly = missed["mean"] > error + 4 * np.sqrt(error * (1 - error) / missed["size"])
+        factors = (1.05 * needed[clearly]).reindex(range(len(reach)), fill_value=1.0)
+        return np.asarray(np.log(factors.to_numpy()))

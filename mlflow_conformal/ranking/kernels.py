@@ -6,9 +6,15 @@ from mlflow_conformal.core.threads import compiled
 from mlflow_conformal.core.types import Array
 
 # The columns of a state.
-ASKED, LEARNT, MEAN, VARIANCE, SURPRISE = range(5)
+ASKED, LEARNT, MEAN, VARIANCE, SURPRISE, TAIL = range(6)
 # The regressions forget over so many rows. The start of each is worth so many.
 _HORIZON, _PRIOR = 3000.0, (20.0, 50.0)
+# Predictions count as at most so many standard deviations away, once that is known.
+_FAR, _SETTLED = 5.0, 20
+# Then one distance in a hundred exceeds the tail.
+_TAIL_DECAY = 2 ** (-1 / 99)
+# Tied scores are spread out a little, since no stretch can widen a point.
+_JITTER, _GOLDEN = 0.02, 0.6180339887
 # A run of scores beyond so many spreads is a change, and says little about later tails.
 _BURST, _BURST_ROWS = 2.5, 4.0
 _LEAST_SPREAD, _MOST_LAG = 0.1, 1.4
@@ -61,10 +67,16 @@ def _learn(
     """Add a row to the memories, and take both regressions one Gauss–Seidel sweep on."""
     state[LEARNT] += 1
     rows, step, n = min(state[LEARNT], _HORIZON), h - state[MEAN], len(memories)
+    if rows > _SETTLED and state[VARIANCE] > 0:
+        step = np.sign(step) * min(abs(step), _FAR * np.sqrt(state[VARIANCE]))
     state[MEAN] += step / rows
-    state[VARIANCE] += (step * (h - state[MEAN]) - state[VARIANCE]) / rows
+    state[VARIANCE] += (step**2 * (1 - 1 / rows) - state[VARIANCE]) / rows
     center, spread = note[0, -2], note[1, -2]
-    targets = (score, abs(score - center))
+    # One wild label must not move the memories far. The limit doubles with each that follows.
+    distance, tail = abs(score - center), state[TAIL] or abs(score - center)
+    state[TAIL] = tail * (2.0 if distance > tail else _TAIL_DECAY if distance > tail / 1e3 else 1.0)
+    distance = min(distance, 2 * tail)
+    targets = (center + np.sign(score - center) * distance, distance)
     for k, cell in enumerate(_cells_of(memories, note)):
         cells[cell, 0] += 1
         for part in range(2):
@@ -115,5 +127,7 @@ def track(
             if delay:
                 score = (rows[1, row] - notes[row, 0, -2]) / notes[row, 1, -2]
                 rows[2, row] = score / max(state[at, SURPRISE] / _BURST, 1.0)
-                state[at, SURPRISE] += (abs(score) - state[at, SURPRISE]) / _BURST_ROWS
+                rows[2, row] += _JITTER * (state[at, ASKED] * _GOLDEN % 1 - 0.5)
+                surprise = min(abs(score), _FAR * max(state[at, SURPRISE], _BURST))
+                state[at, SURPRISE] += (surprise - state[at, SURPRISE]) / _BURST_ROWS
                 state[at, ASKED] += 1

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.types import Array, Codes
@@ -21,6 +22,7 @@ _MEMORIES = {
     STEADY: _SLOW,
     LIVE: [*_SLOW[:3], (-16, 6), (1, 2), (7, 10), (24, 1.4), (24, 10), (48, 4), (168, 3)],
 }
+_MOST_KEPT = 0.05
 
 
 @dataclass(eq=False, repr=False)
@@ -35,12 +37,15 @@ class Tracker(Part, kind="tracker"):
         Each cell's rows, mean score and mean distance.
     sums, weights : ndarray
         The normal equations of the centre and of the spread, and their solutions.
-    state : ndarray of shape (n_categories + 1, 5)
-        The rows asked and learnt, the predictions' mean and variance, and the latest surprise.
-    allowance : float, default=0
-        A further stretch for a state that is served unchanged, and grows stale.
+    state : ndarray of shape (n_categories + 1, 6)
+        The rows asked and learnt, the predictions' mean and variance, the latest surprise, and
+        the distance that few scores exceed.
     stretch, middle : ndarray of shape (n_categories + 1,)
         The logarithm of the factor that keeps coverage at its level, and the score that it fixes.
+    widening : ndarray of shape (n_categories + 1,)
+        A further stretch, which this very state needs in order to cover the latest rows.
+    allowance : float, default=0
+        Another, for a state that is served unchanged and grows stale.
     """
 
     memories: Array
@@ -50,13 +55,16 @@ class Tracker(Part, kind="tracker"):
     state: Array
     stretch: Array
     middle: Array
+    widening: Array
     allowance: float = 0.0
 
     @classmethod
     def start(cls, name: str, scores: Array, codes: Array, n_categories: int) -> Self:
         """One that expects each category's scores to stay as they are."""
         memories, n = np.array(_MEMORIES[name], np.float64), n_categories + 1
-        sizes = np.bincount(codes, minlength=n)
+        sizes, by_category = np.bincount(codes, minlength=n), pd.Series(scores).groupby(codes)
+        low, high = (by_category.transform("quantile", p, "nearest") for p in (0.02, 0.98))
+        scores = np.clip(scores, low.to_numpy(), high.to_numpy())
         center = np.bincount(codes, scores, n) / (sizes + 1)
         spread = np.bincount(codes, np.abs(scores - center[codes]), n) / np.maximum(sizes, 1)
         spread[spread == 0] = spread.max() or 1.0
@@ -64,8 +72,9 @@ class Tracker(Part, kind="tracker"):
         cells[:, :2] = np.column_stack([np.minimum(sizes, 100), center, spread])[:, None]
         weights, k = np.zeros((n, 2, len(memories))), len(memories)
         weights[..., :2] = 0.5
-        zeros = (np.zeros(shape) for shape in ((n, 5), n, n))
-        return cls(memories, cells, np.zeros((n, 2, k, k + 1)), weights, *zeros)
+        state = np.zeros((n, 6))
+        state[:, -1] = np.where(sizes > 1, 4 * spread, 0)
+        return cls(memories, cells, np.zeros((n, 2, k, k + 1)), weights, state, *np.zeros((3, n)))
 
     def resized(self, n_categories: int) -> Self:
         """A copy with room for so many categories."""
@@ -107,8 +116,10 @@ class Tracker(Part, kind="tracker"):
         """The centre and spread of rows, as things stand."""
         codes, notes = np.broadcast_to(codes, len(predictions)), self.notes(len(predictions))
         center, spread, _ = self.follow(codes, predictions, predictions, notes, 0, 0)
-        # A stream shrinks to make up for covering too much. A saved state would never stop.
-        stretch = np.maximum(self.stretch[codes], 0) + self.allowance
+        # A stream stretches or shrinks to make up for its past. A saved state would never stop.
+        stretch = (
+            np.clip(self.stretch[codes], 0, _MOST_KEPT) + self.widening[codes] + self.allowance
+        )
         return stretched(center, spread, self.middle[codes], stretch)
 
 
