@@ -10,12 +10,13 @@ import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import crepes
 import numpy as np
 import pandas as pd
-from crepes.extras import DifficultyEstimator, MondrianCategorizer
+from crepes.extras import DifficultyEstimator, binning
 from lightgbm import LGBMRegressor
 from mapie.regression import ConformalizedQuantileRegressor, SplitConformalRegressor
 from quantile_forest import RandomForestQuantileRegressor
@@ -37,7 +38,7 @@ GRID = (np.arange(50) + 0.5) / 50
 FIGURES = ["CRPS", *(f"{level:.0%}" for level in LEVELS)]
 MODELS: dict[str, Callable[[int], Any]] = {
     "forest": lambda seed: RandomForestRegressor(100, oob_score=True, random_state=seed),
-    "LightGBM": lambda seed: LGBMRegressor(verbose=-1, random_state=seed),
+    "LightGBM": lambda seed: LGBMRegressor(verbose=-1, n_jobs=1, random_state=seed),
     "linear": lambda _: make_pipeline(StandardScaler(), RidgeCV()),
 }
 
@@ -57,27 +58,31 @@ def of_crepes(model: Any, train: Rows, calibration: Rows, X: np.ndarray) -> Iter
     residuals = train[1] - (cross_val_predict(model, *train) if held_out is None else held_out)
     arguments = {"distance": {}, "spread": {"y": train[1]}, "errors": {"residuals": residuals}}
     arguments |= {} if held_out is None else {"variance": {"learner": model}}
-    bins = max(2, min(10, len(calibration[1]) // 200))
-    by_prediction = MondrianCategorizer().fit(calibration[0], f=model.predict, no_bins=bins)
-    variants: dict[str, dict[str, Any]] = {"standard": {}, "bins": {"mc": by_prediction}}
+    both, n = np.vstack([calibration[0], X]), len(calibration[1])
+    h, n_bins = model.predict(both), max(2, min(10, n // 200))
+
+    def binned(values: np.ndarray) -> np.ndarray:
+        return binning(values, binning(values[:n], n_bins, seed=0)[1], seed=0)
+
+    variants = {"standard": {}, "bins": {"bins": binned(h)}}
     for name, given in arguments.items():
-        de = DifficultyEstimator().fit(train[0], scaler=True, **given)
-        by_difficulty = MondrianCategorizer().fit(calibration[0], de=de, no_bins=bins)
-        variants[name] = {"de": de}
-        variants[f"{name}, bins"] = {"de": de, "mc": by_prediction}
-        variants[f"bins of {name}"] = {"mc": by_difficulty}
+        sigmas = DifficultyEstimator().fit(train[0], scaler=True, **given).apply(both)
+        variants[name] = {"sigmas": sigmas}
+        variants[f"{name}, bins"] = {"sigmas": sigmas, "bins": binned(h)}
+        variants[f"bins of {name}"] = {"bins": binned(sigmas)}
+    tails, (lows, highs) = [round(50 - 50 * c, 6) for c in LEVELS], np.split(100 * GRID, 2)
     for name, options in variants.items():
+        old, new = ({k: v[rows] for k, v in options.items()} for rows in (slice(n), slice(n, None)))
         plain, system = (
-            crepes.WrapRegressor(model).calibrate(*calibration, seed=0, cps=cps, **options)
-            for cps in (False, True)
+            kind().fit(calibration[1] - h[:n], **old)
+            for kind in (crepes.ConformalRegressor, crepes.ConformalPredictiveSystem)
         )
-        tails = [round(50 - 50 * level, 6) for level in LEVELS]
-        lows, highs = np.split(100 * GRID, 2)
-        low = system.predict_percentiles(X, lower_percentiles=[*tails, *lows])
-        high = system.predict_percentiles(X, higher_percentiles=[*(100 - t for t in tails), *highs])
+        ask = partial(system.predict_percentiles, h[n:], **new)
+        low = ask(lower_percentiles=[*tails, *lows])
+        high = ask(higher_percentiles=[*(100 - tail for tail in tails), *highs])
         signed = {c: np.column_stack([low[:, k], high[:, k]]) for k, c in enumerate(LEVELS)}
         quantiles = np.hstack([low[:, len(LEVELS) :], high[:, len(LEVELS) :]])
-        intervals = {level: plain.predict_int(X, confidence=level) for level in LEVELS}
+        intervals = {level: plain.predict_int(h[n:], confidence=level, **new) for level in LEVELS}
         yield Forecast("crepes", name, intervals, quantiles)
         yield Forecast("crepes", f"{name}, signed", signed)
 
@@ -97,7 +102,7 @@ def of_own_models(train: Rows, calibration: Rows, X: np.ndarray) -> Iterator[For
     """Peers that replace the model: MAPIE's CQR, and quantile forests, which have no guarantee."""
     intervals = {}
     for level in (level for level in LEVELS if len(calibration[1]) * (1 - level) > 2):
-        booster = LGBMRegressor(objective="quantile", alpha=0.5, verbose=-1)
+        booster = LGBMRegressor(objective="quantile", alpha=0.5, verbose=-1, n_jobs=1)
         cqr = ConformalizedQuantileRegressor(booster, level)
         ends = cqr.fit(*train).conformalize(*calibration).predict_interval(X)[1]
         intervals[level] = np.sort(ends[..., 0])
@@ -188,7 +193,7 @@ def main() -> None:
         # A level counts only on the tables where every library has a bounded answer.
         complete = figures[FIGURES[1:]].notna().groupby("table").transform("all")
         shared = figures.assign(**figures[FIGURES[1:]].where(complete))
-        print(f"\nAround the {model} model; tables at 99%: {shared['99%'].count() // 4}\n")
+        print(f"\nModel: {model}. Tables at 99%: {shared['99%'].count() // 4}\n")
         header("Library", *FIGURES, "Coverage", "Hardest fifth")
         for library, own in shared.groupby("library", sort=False):
             show(library, own)
