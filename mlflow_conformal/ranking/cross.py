@@ -104,8 +104,8 @@ class CrossRanking(Ranking):
         n, _, *classes = readings[0].shape
         counts = np.zeros((n, *classes, 2), np.intp)
         width = int(np.prod(classes))
-        if np.shape(rows.codes) == (1, *classes) and width > 1:  # A category for each class.
-            for column, code in enumerate(rows.codes[0]):
+        if np.shape(rows.codes)[1:] == tuple(classes) and width > 1:  # A category for each class.
+            for column, code in enumerate(rows.codes.T):
                 found = self._sweep(count, np.zeros_like(counts), code, width)
                 counts[:, column] = found[:, column]
         else:
