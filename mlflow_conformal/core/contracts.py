@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from mlflow_conformal.core.categories import Categories, spell
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.types import Array, Seed
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True)
@@ -379,6 +382,11 @@ class Outcomes:
     errors : ndarray of shape (n,), optional
         Without ``p_values``, a series in which dependence between the rows would show. By default
         the loss of the main claim.
+    plots : dict, default={}
+        By name, callables that draw these rows on Matplotlib axes. One that is a dataclass of
+        arrays with an entry a row is joined over pieces of the rows.
+    why_vacuous : str, default="are covered only by being unbounded"
+        What a sentence says of the ``vacuous`` rows.
 
     Examples
     --------
@@ -398,6 +406,8 @@ class Outcomes:
     vacuous: Array | None = None
     by_target: str | None = None
     errors: Array | None = None
+    plots: dict[str, Callable[["Axes"], None]] = field(default_factory=dict)
+    why_vacuous: str = "are covered only by being unbounded"
 
     @property
     def averaged(self) -> list[Metric]:

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class Guarantee(StrEnum):
-    """What is proven about coverage, where ε is 1 − confidence."""
+    """What is proven about a promise such as coverage, where ε is 1 − confidence."""
 
     FINITE_SAMPLE = "finite-sample"
     CROSS = "1-2eps"

@@ -16,7 +16,7 @@ from mlflow_conformal.core.types import Array, PerRow, TableLike
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.grouping import GroupsLike
-from mlflow_conformal.evaluation.observation import Evaluation, observe
+from mlflow_conformal.evaluation.observation import Evaluation, observe, or_usual
 from mlflow_conformal.evaluation.premises import refuse_seen_rows
 from mlflow_conformal.evaluation.report import Report
 from mlflow_conformal.evaluation.units import units_of
@@ -128,7 +128,7 @@ def gate(
     predictor: Predictor,
     X: TableLike,
     y: PerRow,
-    confidence: float = 0.9,
+    confidence: float | None = None,
     groups: GroupsLike = None,
     tolerance: float | None = None,
     champion: Predictor | None = None,
@@ -149,7 +149,8 @@ def gate(
     groups : str, list, array-like of shape (n,) or dict, optional
         Groups in which coverage must not be refuted, and must be shown if they are large enough.
     tolerance : float, optional
-        How far below ``confidence`` coverage may be; by default half of ``1 − confidence``.
+        How far below its promise coverage, or another promised rate, may be. By default it is half
+        of the error rate that the promise allows.
     champion : Predictor, optional
         The predictor in use, which sets a bar for efficiency unless its own coverage is refuted.
     margin : float, default=0.05
@@ -172,7 +173,8 @@ def gate(
     >>> mc.gate(predictor, X_test, y_test + 5).outcome
     'fail'
     """
-    level, sample = as_level(confidence), Sample.of(X, y, time, entity, independent, unseen)
+    level = as_level(or_usual(confidence, predictor))
+    sample = Sample.of(X, y, time, entity, independent, unseen)
     margin, max_unbounded = as_amount(margin, "margin"), as_amount(max_unbounded, "max_unbounded")
     rivals = [predictor] if champion is None else [predictor, champion]
     own, *others = observe(rivals, sample, [level], groups, Request(level, {}, 0, "quick"))
@@ -288,7 +290,7 @@ def _weakest(evaluation: Evaluation) -> list[str]:
         for grouping, groups in groupings.items():
             test = ClaimTest(claim, groups)
             at = (high := upper_bound(test.right, test.rows) + (test.rows == 0)).argmin()
-            figure = f"{claim.name} of {test.rates[at]:.1%} on {count(test.rows[at])}"
+            figure = f"{claim.words} of {test.rates[at]:.1%} on {count(test.rows[at])}"
             worst.append(
                 (
                     high[at],
@@ -304,7 +306,7 @@ def _vacuous_faults(evaluation: Evaluation, most: float) -> list[str]:
     if vacuous is None or vacuous.mean() <= most:
         return []
     return [
-        f"{vacuous.mean():.1%} of the rows are covered only by being unbounded, and {most:.1%} may "
+        f"{vacuous.mean():.1%} of the rows {evaluation.outcomes.why_vacuous}, and {most:.1%} may "
         "be. Their categories are unseen or too small: add calibration rows, or pool with min_size."
     ]
 
@@ -321,8 +323,10 @@ def _judge_efficiency(
     own: Evaluation, evidence: Evidence, champion: Evaluation, margin: float
 ) -> tuple[bool, str]:
     """Whether the challenger is clearly less efficient, by a paired test, and a sentence on it."""
+    if own.promised != champion.promised:
+        return False, "The champion promises other rates, so it sets no bar."
     if tested_claims(Evidence.of(champion))["refuted"].any():
-        kept = f"{champion.claim.name} ({champion.claim.rate:.1%} overall)"
+        kept = f"{champion.claim.words} ({champion.claim.rate:.1%} overall)"
         return False, f"The champion's {kept} is refuted, so it sets no bar."
     new, old = capped(np.array([one.outcomes.cost.values for one in (own, champion)], np.float64))
     figures = (

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from mlflow_conformal.predictors.base import Predictor, as_predictor
 from mlflow_conformal.predictors.conformal_calibration import share_models
 from mlflow_conformal.premises.sample import Origins, Sample
 
+L = TypeVar("L")
 _MOST_CROSSED = 10_000
 _Judged = tuple[dict[Fraction, Outcomes], Array, Array, Array]
 
@@ -32,6 +34,11 @@ def as_levels(confidence: float | Iterable[float]) -> list[Fraction]:
     if not levels:
         raise ConformalError("confidence must have at least one level.")
     return levels
+
+
+def or_usual(confidence: L | None, predictor: Predictor) -> L | float:
+    """The level that was given; or else 0.9, or a `RiskController`'s own."""
+    return as_predictor(predictor)._usual_confidence if confidence is None else confidence
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,11 @@ class Evaluation:
     def claim(self) -> Claim:
         """The main promise at the first level."""
         return self.outcomes.claims[0]
+
+    @property
+    def promised(self) -> dict[str, float]:
+        """The bound of each claim at the first level."""
+        return {claim.name: float(claim.bound) for claim in self.outcomes.claims}
 
     @property
     def groupings(self) -> dict[str, Categories]:

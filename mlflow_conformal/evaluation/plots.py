@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.contracts import Claim
-from mlflow_conformal.core.errors import printable
+from mlflow_conformal.core.drawing import BLUE, GREY, RED, label_text, percent
 from mlflow_conformal.evaluation.metrics import key_of
 from mlflow_conformal.evaluation.observation import Evaluation
 from mlflow_conformal.evaluation.validity import (
@@ -21,7 +21,6 @@ from mlflow_conformal.evaluation.validity import (
     upper_bound,
 )
 
-_BLUE, _RED, _GREY = "#1f6fb2", "#c8402f", "#8a8f98"
 _MOST_GROUPS, _MOST_BARS = 24, 200
 
 
@@ -40,16 +39,6 @@ def axes(ax: Axes | None) -> Axes:
     return ax
 
 
-def _percent(share: float, _: object) -> str:
-    return f"{round(100 * share, 6) + 0:g}%"
-
-
-def _text(label: object) -> str:
-    """A user's label, short and never read as a formula."""
-    text = printable(label)
-    return (text if len(text) <= 36 else text[:35] + "…").replace("$", r"\$")
-
-
 def _coverage(evaluation: Evaluation, ax: Axes) -> None:
     """Observed against nominal coverage, with the band of a valid predictor."""
     assert evaluation.outcomes.p_values
@@ -64,12 +53,12 @@ def _coverage(evaluation: Evaluation, ax: Axes) -> None:
     ranks = np.minimum(test.basis.size, 1e12) + 1
     bands = np.hstack([test.band(expected=np.ceil(k * ranks / 100) / ranks) for k in percents])
     ax.fill_between(
-        nominal, *bands - nominal, color=_GREY, alpha=0.25, lw=0, label="95% band if valid"
+        nominal, *bands - nominal, color=GREY, alpha=0.25, lw=0, label="95% band if valid"
     )
-    ax.axhline(0, color=_GREY, lw=1)
-    ax.plot(nominal, observed - nominal, color=_BLUE, label=f"Observed on {len(p):,} rows")
-    ax.xaxis.set_major_formatter(_percent)
-    ax.yaxis.set_major_formatter(_percent)
+    ax.axhline(0, color=GREY, lw=1)
+    ax.plot(nominal, observed - nominal, color=BLUE, label=f"Observed on {len(p):,} rows")
+    ax.xaxis.set_major_formatter(percent)
+    ax.yaxis.set_major_formatter(percent)
     ax.legend(frameon=False)
 
 
@@ -87,18 +76,18 @@ def _groups(evaluation: Evaluation, ax: Axes) -> None:
         right[shown],
         rows[shown],
         -np.arange(len(shown)),
-        claim.name.capitalize(),
+        claim.words.capitalize(),
     )
     few = f" ({len(shown)} worst of {len(present):,})" * (len(shown) < len(present))
     ax.set(title=f"{what} by group{few}", xlabel=f"{what}, with its 90% interval")
-    colours = np.where(p[shown] < SIGNIFICANCE / len(present), _RED, _BLUE).tolist()
+    colours = np.where(p[shown] < SIGNIFICANCE / len(present), RED, BLUE).tolist()
     ax.hlines(places, lower_bound(right, rows), upper_bound(right, rows), colours)
     ax.scatter(right / rows, places, c=colours, zorder=3, s=20)
-    ax.axvline(float(1 - claim.bound), color=_GREY, ls="--", lw=1)
-    labels = [f"{_text(names[at])} (n = {n:,.0f})" for at, n in zip(shown, rows, strict=True)]
+    ax.axvline(float(1 - claim.bound), color=GREY, ls="--", lw=1)
+    labels = [f"{label_text(names[at])} (n = {n:,.0f})" for at, n in zip(shown, rows, strict=True)]
     ax.set_yticks(places, labels, fontsize=8)
     ax.set_ylim(-max(len(shown), 1), 1)
-    ax.xaxis.set_major_formatter(_percent)
+    ax.xaxis.set_major_formatter(percent)
 
 
 def _p_values(evaluation: Evaluation, ax: Axes) -> None:
@@ -108,8 +97,8 @@ def _p_values(evaluation: Evaluation, ax: Axes) -> None:
     distance, p = ClaimTest(evaluation.claim).uniformity(uniform)
     ax.set(title=f"P-values of the true labels (KS {distance:.3f}, p = {p:.2g})")
     ax.set(xlabel="Smoothed p-value", ylabel="Density")
-    ax.hist(uniform, 20, range=(0, 1), density=True, color=_BLUE, rwidth=0.92)
-    ax.axhline(1, color=_GREY, ls="--", lw=1)
+    ax.hist(uniform, 20, range=(0, 1), density=True, color=BLUE, rwidth=0.92)
+    ax.axhline(1, color=GREY, ls="--", lw=1)
 
 
 def _sizes(evaluation: Evaluation, ax: Axes) -> None:
@@ -122,10 +111,10 @@ def _sizes(evaluation: Evaluation, ax: Axes) -> None:
     )
     ax.set(title=f"{what} at {suffix(evaluation.level)}%{note}", xlabel=what, ylabel="Rows")
     if finite.dtype.kind != "f":
-        ax.bar(*np.unique(finite, return_counts=True), color=_BLUE)
+        ax.bar(*np.unique(finite, return_counts=True), color=BLUE)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     elif len(finite):
-        ax.hist(finite, 40, range=(0, 1.04 * finite.max() or 1), color=_BLUE, rwidth=0.92)
+        ax.hist(finite, 40, range=(0, 1.04 * finite.max() or 1), color=BLUE, rwidth=0.92)
 
 
 SHARED = {"coverage": _coverage, "groups": _groups, "p_values": _p_values, "sizes": _sizes}
@@ -136,12 +125,12 @@ def tradeoff(table: pd.DataFrame, evaluation: Evaluation, ax: Axes) -> Axes:
     cost, claim, end = evaluation.outcomes.cost, evaluation.claim, suffix(evaluation.level)
     ax.set(title=f"Efficiency against {claim.name}", ylabel=f"Worst group's {claim.name}")
     ax.set(xlabel=f"{cost.words.capitalize()} (smaller is better)")
-    ax.axhline(float(1 - claim.bound), color=_GREY, ls="--", lw=1)
+    ax.axhline(float(1 - claim.bound), color=GREY, ls="--", lw=1)
     columns = ["name", key_of(cost, end), f"worst_group_{claim.name}_{end}", "refuted"]
     for name, x, y, refuted in table.reindex(columns=columns).to_numpy():
         note = ", refuted" if refuted else "" if np.isfinite(x) else ", unbounded"
-        ax.plot(x, y, "x" if refuted else "o", ms=8, label=f" {_text(name)}{note}")
-    ax.yaxis.set_major_formatter(_percent)
+        ax.plot(x, y, "x" if refuted else "o", ms=8, label=f" {label_text(name)}{note}")
+    ax.yaxis.set_major_formatter(percent)
     ax.margins(0.15)
     ax.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
@@ -150,13 +139,13 @@ def tradeoff(table: pd.DataFrame, evaluation: Evaluation, ax: Axes) -> Axes:
 def timeline(history: pd.DataFrame, claim: Claim, ax: Axes) -> Axes:
     """The claim's rate in each checked batch, against its date or the rows seen so far."""
     rows, rates, alarms = (history[name].to_numpy() for name in ("rows", "coverage", "alarm"))
-    dated, what = history["end"].notna().all(), claim.name.capitalize()
+    dated, what = history["end"].notna().all(), claim.words.capitalize()
     x = history["end"].to_numpy() if dated else rows.cumsum()
     ax.set(title=f"{what} over time", xlabel="Last date of the batch" if dated else "Rows checked")
     ax.set(ylabel=f"{what} of the batch, with its 90% interval")
-    ax.axhline(float(1 - claim.bound), color=_GREY, ls="--", lw=1)
+    ax.axhline(float(1 - claim.bound), color=GREY, ls="--", lw=1)
     few = len(history) <= _MOST_BARS
-    for at, label, colour in ((~alarms, "No alarm", _BLUE), (alarms, "Alarm", _RED)):
+    for at, label, colour in ((~alarms, "No alarm", BLUE), (alarms, "Alarm", RED)):
         if at.any():
             ax.plot(x[at], rates[at], "o", color=colour, ms=5 if few else 2, label=label)
         if at.any() and few:
@@ -166,7 +155,7 @@ def timeline(history: pd.DataFrame, claim: Claim, ax: Axes) -> Axes:
             )
     versions = history["version"].to_numpy()
     for at in np.flatnonzero(versions[1:] != versions[:-1])[-_MOST_GROUPS:] + 1:
-        ax.axvline(x[at], color=_GREY, lw=1)
+        ax.axvline(x[at], color=GREY, lw=1)
         ax.text(x[at], 0.01, f" v{versions[at]}", transform=ax.get_xaxis_transform(), fontsize=8)
     if dated:
         margin = max(np.ptp(x) / 20, np.timedelta64(1, "D"))
@@ -174,9 +163,9 @@ def timeline(history: pd.DataFrame, claim: Claim, ax: Axes) -> Axes:
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
     elif history["batch"].notna().all():
         shown = slice(None, None, -(-len(x) // 12))
-        names = [_text(name) for name in history["batch"][shown]]
+        names = [label_text(name) for name in history["batch"][shown]]
         ax.set_xticks(x[shown], names, rotation=30, ha="right", fontsize=8)
         ax.set(xlabel="Batch")
-    ax.yaxis.set_major_formatter(_percent)
+    ax.yaxis.set_major_formatter(percent)
     ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return ax

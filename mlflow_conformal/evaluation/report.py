@@ -13,9 +13,10 @@ from mlflow_conformal.core.contracts import Request
 from mlflow_conformal.core.errors import ConformalError, count, suggestion
 from mlflow_conformal.core.types import PerRow, Seed, TableLike
 from mlflow_conformal.evaluation import diagnostics, metrics
+from mlflow_conformal.evaluation.description import promise_lines
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.grouping import GroupsLike
-from mlflow_conformal.evaluation.observation import Evaluation, as_levels, observe
+from mlflow_conformal.evaluation.observation import Evaluation, as_levels, observe, or_usual
 from mlflow_conformal.evaluation.premises import independence_of, warn_of_seen_rows
 from mlflow_conformal.evaluation.validity import ClaimTest
 from mlflow_conformal.inputs.table import take
@@ -104,15 +105,17 @@ class Report(Displayed):
         outcomes = self.evaluation.outcomes
         needs = {"coverage": outcomes.p_values, "groups": True, "p_values": outcomes.p_values}
         shared = [kind for kind, has in (needs | {"sizes": outcomes.size}).items() if has]
-        return [*shared, *self.predictor.plots()]
+        return [*outcomes.plots, *shared, *self.predictor.plots()]
 
-    def plot(self, kind: str = "coverage", ax: "Axes | None" = None) -> "Axes":
+    def plot(self, kind: str | None = None, ax: "Axes | None" = None) -> "Axes":
         """Draw one of ``plot_kinds``.
 
         Parameters
         ----------
-        kind : str, default="coverage"
-            Or ``"groups"``, ``"p_values"``, ``"sizes"``, and a regressor's ``"distributions"``.
+        kind : str, optional
+            By default the first: ``"coverage"``, a controller's ``"rates"``, or the
+            ``"reliability"`` of probabilities. Others are ``"groups"``, ``"p_values"``,
+            ``"sizes"``, and a regressor's ``"distributions"``.
         ax : matplotlib.axes.Axes, optional
             Where to draw; by default in a new figure.
 
@@ -123,11 +126,14 @@ class Report(Displayed):
         """
         from mlflow_conformal.evaluation import plots
 
+        kind = kind or self.plot_kinds[0]
         if kind not in self.plot_kinds:
             raise ConformalError(f"There is no plot {kind!r}. {suggestion(kind, self.plot_kinds)}")
         ax = plots.axes(ax)
         if kind in self.predictor.plots():
             self.predictor.plots()[kind](self._examples, ax)
+        elif kind in self.evaluation.outcomes.plots:
+            self.evaluation.outcomes.plots[kind](ax)
         else:
             plots.SHARED[kind](self.evaluation, ax)
         return ax
@@ -148,6 +154,7 @@ class Report(Displayed):
         return [
             f"{type(self.predictor).__name__} on {count(len(self))}",
             f"Guarantee: {self.predictor.guarantee.statement}",
+            *promise_lines(self.predictor, self.evaluation.level),
             *(
                 f"{claim.words.capitalize()} is only {claim.rate:.1%} on these rows, clearly below "
                 f"the {suffix(1 - claim.bound)}% asked for."
@@ -175,7 +182,7 @@ def evaluate(
     predictor: Predictor,
     X: TableLike,
     y: PerRow,
-    confidence: float | Sequence[float] = 0.9,
+    confidence: float | Sequence[float] | None = None,
     groups: GroupsLike = None,
     smoothing: bool = False,
     random_state: Seed = 0,
@@ -194,8 +201,8 @@ def evaluate(
         Rows that it has not seen.
     y : array-like of shape (n,), or str
         Their targets, or the name of that column, which Spark needs.
-    confidence : float or sequence of float, default=0.9
-        One level or several.
+    confidence : float or sequence of float, optional
+        One level or several; by default 0.9, or a `RiskController`'s own.
     groups : str, list, array-like of shape (n,) or dict, optional
         Columns to report by: a name or a list of names; one label a row; or a dict of these.
     smoothing : bool, default=False
@@ -216,7 +223,8 @@ def evaluate(
     >>> round(mc.evaluate(predictor, X_test, y_test).metrics["coverage_90"], 1)
     0.9
     """
-    sample, levels = Sample.of(X, y, time, entity, independent, unseen), as_levels(confidence)
+    sample = Sample.of(X, y, time, entity, independent, unseen)
+    levels = as_levels(or_usual(confidence, predictor))
     request = Request(levels[0], {"smoothing": smoothing}, random_state)
     [evaluation] = observe([predictor], sample, levels, groups, request)
     warn_of_seen_rows(evaluation)

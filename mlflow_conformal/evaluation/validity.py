@@ -114,6 +114,14 @@ class ClaimTest:
         chances = stats.betabinom.pmf(counts, rows[group], a[group], b[group])
         return np.minimum(np.bincount(group, chances, len(terms)), 1)
 
+    def exceeded(self, significance: float) -> bool:
+        """Whether all rows fared so well that a tighter answer would do.
+
+        A promise that allows for no luck is kept by a margin, so beating it means nothing.
+        """
+        tight = np.isfinite(self.basis.size).all()
+        return bool(tight and 1 - self.p_values(fewer=1)[0] < significance)
+
     def lowest(self, significance: Array) -> Array:
         """The true rate that a valid claim falls below only with that chance, in each group."""
         return np.asarray(special.betaincinv(*self._beta(), significance))

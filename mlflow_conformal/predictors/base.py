@@ -195,6 +195,11 @@ class Predictor(Part):
         return as_predictor(self).calibration_
 
     @property
+    def _usual_confidence(self) -> float:
+        """The level of an evaluation that names none."""
+        return Calibration.confidence
+
+    @property
     def schema(self) -> Schema:
         """The input that the predictor reads. ``schema.read(X)`` checks rows against it."""
         return self._calibration.schema

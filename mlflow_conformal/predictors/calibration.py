@@ -122,6 +122,10 @@ class Calibration(Part, kind="calibration"):
         """The model and the method, in words."""
         return {}
 
+    def promise(self, confidence: Fraction) -> str | None:
+        """What is promised, in a sentence, if that is not coverage at this level."""
+        return None
+
     def rows_needed(self, confidence: Fraction) -> int:
         """The calibration rows that a category needs for bounded answers."""
         return 0

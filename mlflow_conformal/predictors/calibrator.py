@@ -27,6 +27,7 @@ from mlflow_conformal.models.adapters import as_model
 from mlflow_conformal.models.base import Batch, Model
 from mlflow_conformal.models.training import Training
 from mlflow_conformal.predictors import resampling
+from mlflow_conformal.predictors.calibration import Calibration
 from mlflow_conformal.predictors.calibration_set import CalibrationSet
 from mlflow_conformal.predictors.conformal_calibration import ConformalCalibration
 from mlflow_conformal.predictors.levels import schema_to_keep
@@ -40,6 +41,7 @@ from mlflow_conformal.signals.base import Signal
 _LEARNING_ROWS = 10_000
 _REMEDY = "Calibrate on rows that the model has not seen, or use cv= to need none."
 Train = tuple[TableLike, PerRow] | None
+Population = Literal["source", "target"] | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Recipe:
     signals: Callable[[], dict[str, Signal]]
     cv: resampling.Folds
     random_state: Seed
+    calibration: type[ConformalCalibration] = ConformalCalibration
+    confidence: float = Calibration.confidence
 
     def member(self, model: Model, sample: Sample, data: TableLike) -> Member:
         """``model`` with new signals, all bound to the columns of ``data``."""
@@ -93,8 +97,9 @@ class Calibrator:
         )
         seed = int(generator(recipe.random_state, "calibration").integers(2**31))
         return cls(
-            ConformalCalibration(
+            recipe.calibration(
                 schema,
+                confidence=recipe.confidence,
                 outputs=shown.outputs,
                 scorer=recipe.scorer,
                 members=Members([member]),
@@ -187,7 +192,7 @@ class Calibrator:
         self,
         sample: Sample,
         window: int | None,
-        population: Literal["source", "target"] | None,
+        population: Population,
         cross_fitted: bool,
     ) -> ConformalCalibration:
         """Score new rows, which replace the old ones or join a ``window`` of them."""
@@ -286,7 +291,8 @@ class Calibrator:
         if origins.entity is not None:
             if scores.weights is not None:
                 raise ConformalError("entity sets the rows' weights, so it excludes weights=.")
-            weights = entity_weights(origins.entity, scores.codes)
+            rng = generator(seed_for(observed.fingerprints, draft.seed, "entities"))
+            weights = entity_weights(origins.entity, scores.codes, None if draft.ranks else rng)
             scores = replace(scores, weights=weights, by_entity=True)
         order = slice(None) if origins.time is None else np.argsort(origins.time, kind="stable")
         draft.scores, draft.rows = scores.take(order), UsedRows(observed.fingerprints[order])

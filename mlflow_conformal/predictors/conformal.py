@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 from sklearn.utils import Tags
@@ -18,15 +18,14 @@ from mlflow_conformal.core.contracts import (
     Request,
 )
 from mlflow_conformal.core.errors import ConformalError, listing
-from mlflow_conformal.core.parts import State, changed
+from mlflow_conformal.core.parts import changed
 from mlflow_conformal.core.types import Array, Estimator, PerRow, Seed, TableLike
 from mlflow_conformal.inputs.sources import LocalRows
 from mlflow_conformal.inputs.table import Table, as_data, column_of
 from mlflow_conformal.predictors.answers import ConformalAnswers
-from mlflow_conformal.predictors.base import Predictor, as_predictor
-from mlflow_conformal.predictors.calibrator import Calibrator, Recipe, Train
-from mlflow_conformal.predictors.conformal_calibration import ConformalCalibration
+from mlflow_conformal.predictors.calibrator import Calibrator, Population, Recipe
 from mlflow_conformal.predictors.resampling import Folds
+from mlflow_conformal.predictors.scored import ScoredPredictor
 from mlflow_conformal.predictors.scorer import Scorer
 from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.signals.base import Signal, SignalLike
@@ -36,11 +35,10 @@ from mlflow_conformal.signals.weights import Weights
 A = TypeVar("A", bound=ConformalAnswers)
 
 
-class ConformalPredictor(Predictor, Generic[A]):
+class ConformalPredictor(ScoredPredictor, Generic[A]):
     """A predictor that ranks scores. A task supplies its scorer, its signals and its answers."""
 
     _answers: ClassVar[type[ConformalAnswers]]
-    calibration_: ConformalCalibration
     model: Estimator
     weights: SignalLike
     cv: Folds
@@ -51,50 +49,6 @@ class ConformalPredictor(Predictor, Generic[A]):
 
     def _signals(self) -> dict[str, Signal]:
         raise NotImplementedError
-
-    @without_autologging()
-    def calibrate(
-        self,
-        X: TableLike,
-        y: PerRow,
-        train: Train = None,
-        time: PerRow = None,
-        entity: PerRow = None,
-        independent: bool = False,
-        unseen: bool = False,
-    ) -> Self:
-        """Score rows that the model has never seen. The model is not retrained.
-
-        Parameters
-        ----------
-        X : table of shape (n, n_features)
-            Calibration rows: a frame, an array, a sparse matrix, or a Spark DataFrame.
-        y : array-like of shape (n,), or str
-            Their targets, or the name of that column, which Spark needs.
-        train : pair (X_train, y_train), optional
-            The model's training rows, for signals that learn from labels. Without them such
-            signals take a third of the calibration rows, which then give no scores.
-        time : array-like of shape (n,), or str, optional
-            When each row was drawn, if the rows follow time. The guarantee is then approximate,
-            since the future is not exchangeable with the past.
-        entity : array-like of shape (n,), or str, optional
-            What each row belongs to, such as a patient. A row of a new entity is then covered.
-        independent : bool, default=False
-            Declare the rows independent. Without any of the three, their errors are tested.
-        unseen : bool, default=False
-            Declare the rows new to the model, whatever the model seems to show.
-
-        Returns
-        -------
-        self : Predictor
-            Calibrated; or unchanged, if this fails.
-        """
-        if self.cv is not None:
-            raise ConformalError("With cv= the predictor fits its own models. Call fit instead.")
-        sample = Sample.of(X, y, time, entity, independent, unseen)
-        calibrator = Calibrator.start(recipe_of(self), sample)
-        self.calibration_ = calibrator.calibrate(*calibrator.find_training(sample, train))
-        return self
 
     @without_autologging()
     def fit(
@@ -141,20 +95,12 @@ class ConformalPredictor(Predictor, Generic[A]):
         self.calibration_ = Calibrator.start(recipe, sample).cross_fit(recipe, sample, fit_params)
         return self
 
-    def recalibrated(
-        self,
-        X: TableLike,
-        y: PerRow,
-        window: int | None = None,
-        time: PerRow = None,
-        entity: PerRow = None,
-        independent: bool = False,
-        unseen: bool = False,
-        population: Literal["source", "target"] | None = None,
-    ) -> Self:
-        old = self._calibration
-        sample = Sample.of(X, y, time, entity, independent, unseen).or_as_before(old.sample_columns)
-        new = Calibrator(old).recalibrate(sample, window, population, self.cv is not None)
+    def _recipe(self, sample: Sample) -> Recipe:
+        return recipe_of(self)
+
+    def _renewed(self, sample: Sample, window: int | None, population: Population) -> Self:
+        calibrator, cross_fitted = Calibrator(self._calibration), self.cv is not None
+        new = calibrator.recalibrate(sample, window, population, cross_fitted)
         weights = None if population == "target" else self.weights
         return changed(self, calibration_=new, weights=weights)
 
@@ -177,9 +123,6 @@ class ConformalPredictor(Predictor, Generic[A]):
         answers.as_served(record)
         return cast(A, answers)
 
-    def _own_state(self) -> State:
-        return {name: value for name, value in super()._own_state().items() if name.endswith("_")}
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -191,11 +134,6 @@ class ConformalPredictor(Predictor, Generic[A]):
         table = calibration.schema.read(X)
         for piece in calibration.pieces(len(table)):
             yield piece, cast(A, self._answers(calibration, table.take(piece), request))
-
-    @property
-    def _calibration(self) -> ConformalCalibration:
-        as_predictor(self)
-        return self.calibration_
 
     @property
     def effective_sample_size(self) -> float:

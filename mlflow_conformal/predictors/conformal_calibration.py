@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -30,6 +31,9 @@ _NO_SCORES = CalibrationSet({}, np.zeros(0, np.int8))
 @dataclass(eq=False, repr=False, kw_only=True)
 class ConformalCalibration(Calibration, kind="conformal_calibration"):
     """A task's ``scorer``, the ``members`` that run the model, and their ``scores``."""
+
+    # Whether answers come from the scores' ranks, which allow for weights.
+    ranks: ClassVar[bool] = True
 
     scorer: Scorer
     members: Members
@@ -171,7 +175,8 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
         warnings.warn(message + result, UnboundedWarning, stacklevel=5)
 
     def disclosures(self) -> list[str]:
-        facts = [f"the scores of {count(len(self), 'calibration row')}", *super().disclosures()]
+        kept = "scores" if self.ranks else "probabilities and labels"
+        facts = [f"the {kept} of {count(len(self), 'calibration row')}", *super().disclosures()]
         if self.scores.trackers:
             facts.append("running means of recent errors and predictions")
         if names := self.scores.names:

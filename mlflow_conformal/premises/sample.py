@@ -181,8 +181,17 @@ def date_range(values: Array) -> list[str] | None:
     return [end.isoformat() for end in ends] if instants.dtype.kind == "i" else None
 
 
-def entity_weights(entities: Array, categories: Array) -> Array:
-    """Weights under which each entity counts once in each category (Lee, Barber, Willett 2023)."""
+def entity_weights(
+    entities: Array, categories: Array, rng: np.random.Generator | None = None
+) -> Array:
+    """Weights under which each entity counts once in each category (Lee, Barber, Willett 2023).
+
+    With ``rng``, one random row of each gets all its weight (Dunn, Wasserman and Ramdas 2023).
+    """
     cells = Categories.of(entities).codes * (int(categories.max()) + 1) + categories
+    if rng is not None:
+        order, weights = rng.permutation(len(cells)), np.zeros(len(cells))
+        weights[order] = ~pd.Index(cells[order]).duplicated()
+        return weights
     _, places, sizes = np.unique(cells, return_inverse=True, return_counts=True)
     return np.asarray(1 / sizes[places])

@@ -1,0 +1,1 @@
+"""Decisions with a guaranteed rate."""

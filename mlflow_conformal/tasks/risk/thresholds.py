@@ -1,0 +1,122 @@
+"""Thresholds at which a rate is proven. A row passes a threshold if its score is above it."""
+
+from math import ceil, isqrt, log
+
+import numpy as np
+from scipy import special
+
+from mlflow_conformal.core.types import Array
+
+# How the risk is shared between an early start, the most promising one, and a late one.
+_SHARES = np.array([0.1, 0.85, 0.05])
+# In standard deviations: four times of five.
+_USUALLY = 0.84
+
+
+def fewest_rows(rate: float, risk: float) -> int:
+    """The shortest run of right answers that proves the ``rate``."""
+    return ceil(log(risk) / log(rate))
+
+
+class RankedRows:
+    """Calibration rows from the highest score down, each ``right`` or not if it is decided.
+
+    ``draws`` are uniform, one a row. They order ties, and their sum makes the tests exact. A score
+    plus the ``offset`` is the model's own chance of being right.
+    """
+
+    def __init__(self, scores: Array, right: Array, draws: Array, offset: float = 0) -> None:
+        order = np.lexsort((draws, -scores))
+        self.scores, self.hits = scores[order], np.cumsum(right[order], dtype=np.int64)
+        self._draw, self._offset = draws.sum() % 1, offset
+
+    def proven(self, rate: float, risk: float) -> Array:
+        """Thresholds above which the share of right rows is at least ``rate``, highest first.
+
+        The chance that any of them is wrong is at most ``risk``, whatever the scores are worth.
+
+        The best ``m`` rows are tested with a randomised binomial test, for m = 1, 2, … in a fixed
+        sequence (Learn then Test; Angelopoulos et al. 2021). Each start adds its share of the risk
+        to the level of the tests, and a test that fails loses all that was added.
+
+        A start is a rank, or a fixed score held between two ranks. So the numbers of rows above
+        the scores at which the true rate crosses ``rate`` tell between which of those it lies,
+        and given these numbers the tests are still binomial. A start that read more of the scores
+        would not be exact.
+        """
+        n, starts = len(self.scores), self._starts(rate, risk)
+        passed, level = np.zeros(n, bool), 0.0
+        for start, end, share in zip(starts, [*starts[1:], n + 1], _SHARES, strict=True):
+            level += share * risk
+            sizes = np.arange(start, min(end, n + 1))
+            if len(failed := self._failures(sizes, rate, level)):
+                sizes, level = sizes[: failed[0]], 0.0
+            passed[sizes - 1] = True
+        below = np.append(self.scores[1:], -np.inf)
+        return np.asarray(below[passed & (below < self.scores)])
+
+    def _starts(self, rate: float, risk: float) -> list[int]:
+        """The ranks at which tests begin.
+
+        If the scores are probabilities, the test has most power where they are about halfway
+        from the rate to 1. The limits serve models that are too sure, or too unsure.
+        """
+        n = len(self.scores)
+        early = max(fewest_rows(rate, risk), isqrt(n))
+        promising = max(
+            early, min(int((self.scores + self._offset >= (1 + rate) / 2).sum()), n // 10)
+        )
+        return [early, promising, max(promising, n // 2)]
+
+    def _failures(self, sizes: Array, rate: float, level: float) -> Array:
+        """Positions among ``sizes`` whose test fails, the first one included."""
+        hits = self.hits[sizes - 1]
+        # Hoeffding's bound clears most of them, far sooner than the exact law.
+        doubtful = np.flatnonzero(hits - rate * sizes < np.sqrt(-log(level) * sizes / 2))
+        for piece in np.array_split(doubtful, len(doubtful) // 1000 + 1):
+            more, as_many = (special.bdtrc(hits[piece] - k, sizes[piece], rate) for k in (0, 1))
+            if (failed := more + self._draw * (as_many - more) > level).any():
+                return np.asarray(piece[failed])
+        return doubtful[:0]
+
+    def highest_rate(self, below: float, risk: float) -> float | None:
+        """The highest whole percentage under ``below`` that these rows prove."""
+        rates = (percent / 100 for percent in range(ceil(round(100 * below, 6)) - 1, 0, -1))
+        return next((rate for rate in rates if len(self.proven(rate, risk))), None)
+
+    def rows_needed(self, rate: float, risk: float) -> int | None:
+        """About how many rows like these would prove the ``rate``; None if the best miss it."""
+        n, fewest = len(self.scores), fewest_rows(rate, risk)
+        sizes = np.arange(1, n + 1)
+        z = (self.hits - rate * sizes) / np.sqrt(sizes * rate * (1 - rate))
+        z = z[min(fewest // 2, n - 1) :]  # A few right rows at the top are luck.
+        if not len(z) or z.max() <= 0:
+            return None
+        growth = ((_USUALLY - special.ndtri(risk)) / z.max()) ** 2
+        return max(fewest, ceil(n * max(growth, 1.5)))
+
+
+def recall_threshold(of_positives: Array, rate: float, risk: float) -> float:
+    """The highest score that at least ``rate`` of the positives reach, but for the ``risk``.
+
+    It is a tolerance limit (Wilks 1941), and −∞ if there are too few positives.
+    """
+    n = len(of_positives)
+    allowed = int((special.bdtr(np.arange(n), n, 1 - rate) <= risk).sum())
+    return float(np.sort(of_positives)[allowed - 1]) if allowed else -np.inf
+
+
+def expected_recall_threshold(of_true_labels: Array, rate: float) -> float:
+    """The highest score that keeps ``rate`` of a new row's labels, in expectation.
+
+    That is conformal risk control (Angelopoulos et al. 2022). Each row has the scores of its true
+    labels, of which there is at least one, and NaN for the others.
+    """
+    true = ~np.isnan(of_true_labels)
+    scores, sizes = of_true_labels[true], true.sum(axis=1)
+    order = np.argsort(scores)
+    lost = np.cumsum(np.repeat(1 / sizes, sizes)[order])
+    allowed = (1 - rate) * (len(true) + 1) - 1 + 1e-9
+    return (
+        float(scores[order[np.searchsorted(lost, allowed, "right")]]) if allowed >= 0 else -np.inf
+    )
