@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
-from sklearn.isotonic import IsotonicRegression
+from sklearn.isotonic import isotonic_regression
 from sklearn.metrics import log_loss
 from synthetic import probabilities
 
@@ -14,10 +14,9 @@ import mlflow_conformal as mc
 
 def definition(scores, labels, score):
     """Fit again with the new row under each label."""
-    return [
-        IsotonicRegression().fit([*scores, score], [*labels, label]).predict([score])[0]
-        for label in (0, 1)
-    ]
+    _, places, sizes = np.unique([*scores, score], return_inverse=True, return_counts=True)
+    means = (np.bincount(places, [*labels, label]) / sizes for label in (0, 1))
+    return [isotonic_regression(one, sample_weight=sizes)[places[-1]] for one in means]
 
 
 def overconfident(n, seed, classes=2):
@@ -44,7 +43,6 @@ def test_binary_bounds_equal_the_definition_also_on_ties(rows):
 
 def test_each_of_several_classes_is_calibrated_against_the_rest():
     (X, y), (X_new, _) = overconfident(300, 0, 4), overconfident(12, 1, 4)
-    X, X_new = X.round(8), X_new.round(8)  # scikit-learn merges scores that nearly tie.
     predictor = calibrated(X, y)
     expected = np.array(
         [[definition(X[:, k], y == k, p) for k, p in enumerate(row)] for row in X_new]

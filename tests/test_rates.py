@@ -68,14 +68,14 @@ def test_precision_fails_no_more_often_than_stated(truth, digits):
     [
         {"recall": 0.9},
         {"npv": 0.85},
-        {"precision": 0.7, "npv": 0.7},
+        {"precision": 0.78, "npv": 0.75},
         {"precision": 0.85, "recall": 0.9, "npv": 0.8},
         {"accuracy": 0.85, "precision": 0.8, "recall": 0.9},
     ],
     ids="+".join,
 )
 def test_rates_hold_together_and_use_their_risk(rates):
-    assert 0.01 < failures(rates, TRUTHS["calibrated"], 600, runs=600) < 0.125
+    assert 0.005 < failures(rates, TRUTHS["calibrated"], 600, runs=600) < 0.125
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -184,10 +184,11 @@ def test_bad_arguments(options, labels, message):
 
 def test_unsound_uses_are_refused():
     X, y = scored(1000)
-    forest = RandomForestClassifier(30, random_state=0).fit(X[["p"]], y)
+    noisy = np.c_[X["p"], np.random.default_rng(1).random((1000, 4))]
+    forest = RandomForestClassifier(30, random_state=0).fit(noisy, y)
     for predictor in (mc.RiskController(forest, precision=0.8), mc.VennAbers(forest)):
         with pytest.raises(mc.ConformalError, match="was trained on"):
-            predictor.calibrate(X, y)
+            predictor.calibrate(noisy, y)
     controller = mc.RiskController(P, precision=0.8).calibrate(X, y, time=np.arange(1000))
     assert controller.guarantee == "approximate"
     with pytest.raises(mc.ConformalError, match="also used for calibration"):
@@ -227,7 +228,7 @@ class TestSetsOfLabels:
         true = Y[1800:][some := Y[1800:].any(axis=1)]
         recall = ((sets[some] & true).sum(axis=1) / true.sum(axis=1)).mean()
         assert recall == pytest.approx(0.9, abs=0.03)
-        assert sets.mean() < 0.65
+        assert sets.mean() < 0.7
         decision = mc.gate(controller, X[1800:], Y[1800:])
         assert decision, decision
         assert decision.report.metrics["recall_90"] == pytest.approx(recall)

@@ -93,6 +93,28 @@ def test_udf_of_a_classifier_with_empty_sets(spark, tmp_path, labels):
     assert {len(row["prediction_set"]) for row in answers} == {0, 1}
 
 
+@pytest.mark.parametrize("labels", [("a", "b", "c"), (1, 5, 9), (False, True, True)])
+def test_udf_of_a_controller_with_referred_rows(spark, tmp_path, labels):
+    controller = mc.RiskController(classifier(labels).model, accuracy=0.85)
+    controller.calibrate(spark.createDataFrame(classification(900, 1, labels)), "y")
+    rows = classification(300, 2, labels)
+    answers = through_udf(spark, controller, rows, tmp_path / "m", {"confidence": 0.8})
+    assert [row["decision"] for row in answers] == controller.decide(rows, 0.8).tolist()
+    assert {row["decision"] for row in answers} == {None, *labels}
+
+
+def test_udf_of_probabilities_and_of_sets_of_labels(spark, tmp_path):
+    rows = classification(600, 1)
+    calibrated = mc.VennAbers(classifier().model).calibrate(rows, "y")
+    [first, *_] = through_udf(spark, calibrated, rows[:50], tmp_path / "p", None)
+    assert first["lower"]["a"] < first["upper"]["a"]
+    tagged = rows.assign(a=rows["y"] == "a", b=rows["y"] == "b")
+    controller = mc.RiskController(mc.Column(["p0", "p1"]), recall=0.9)
+    controller.calibrate(spark.createDataFrame(tagged), ["a", "b"])
+    answers = through_udf(spark, controller, rows[:50], tmp_path / "s", None)
+    assert {tuple(row["decision"]) for row in answers} == {(), ("a",), ("b",), ("a", "b")}
+
+
 @pytest.mark.parametrize(
     ("make", "rows", "options"),
     [

@@ -31,12 +31,17 @@ def usable_columns(X: pd.DataFrame) -> list[str]:
 
 
 def baseline(
-    X: pd.DataFrame, y: pd.Series, task: BuiltIn, seed: int, trees: int = 100, least_leaf: int = 1
+    X: pd.DataFrame,
+    y: pd.Series | pd.DataFrame,
+    task: BuiltIn,
+    seed: int,
+    trees: int = 100,
+    least_leaf: int = 1,
 ) -> Estimator:
     """An unfitted random forest, behind an encoder if the table has text or dates."""
     leaf = max(least_leaf, len(X) // _LEAVES_A_TREE)
     options = {"n_estimators": trees, "min_samples_leaf": leaf, "n_jobs": -1, "random_state": seed}
-    forest = task.forest(X, y, options)
+    forest = task.forest(X, pd.DataFrame(y).iloc[:, 0], options)
     dates = [name for name in X if types.is_datetime64_any_dtype(X[name])]
     numbers = [name for name in X if types.is_numeric_dtype(X[name])]
     texts = [name for name in X if name not in {*dates, *numbers}]

@@ -3,6 +3,7 @@
 import os
 import shlex
 import warnings
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import mlflow
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.main import DEFAULT_STORE, FAILED
 from mlflow_conformal.cli.methods import Method, read_variants
-from mlflow_conformal.cli.tables import Flags, pop_file_options, read_labelled
+from mlflow_conformal.cli.tables import Flags, one_or_list, pop_file_options, read_labelled
 from mlflow_conformal.cli.workbench import Workbench
 from mlflow_conformal.core.checks import as_level
 from mlflow_conformal.core.contracts import Request
@@ -43,14 +44,16 @@ def _connect(experiment: str | None, register: str | None) -> None:
         mlflow.set_experiment(experiment)
 
 
-def _log(report: Report, register: str | None, target: str, flags: Flags, **options: Any) -> Flags:
-    with in_run(f"calibrate {register or target}") as run_id:
+def _log(
+    report: Report, register: str | None, target: Sequence[str], flags: Flags, **options: Any
+) -> Flags:
+    with in_run(f"calibrate {register or ', '.join(target)}") as run_id:
         info = log_model(
             report.predictor,
             report=report,
             registered_model_name=register,
             confidence=float(report.evaluation.level),
-            metadata={"target": target},
+            metadata={"target": one_or_list(target)},
             **options,
         )
         RunLog(run_id).params(flags)
@@ -88,6 +91,7 @@ def calibrate(
         file_options=pop_file_options(options),
         named=method.columns(),
         refits=method.cv is not None,
+        needs_classes=method.needs_classes,
         threshold_column=threshold_column,
         **options,
     )
@@ -97,7 +101,7 @@ def calibrate(
     with console.step("Evaluating and logging"):
         report = evaluate(predictor, X, y, levels, groups, **bench.declared("test"))
         refuse_seen_rows(report.evaluation)
-        flags = {"data": bench.data.name, "target": bench.target, "seed": bench.seed}
+        flags = {"data": bench.data.name, "target": ", ".join(bench.target), "seed": bench.seed}
         facts = _log(
             report, register, bench.target, flags, threshold_column=threshold_column, plots=plots
         )
@@ -143,14 +147,15 @@ def compare(
         X, y = read_labelled(next(iter(saved.values())), list(predictors.values()), data, options)
         groups, declared = options["groups"], {name: options[name] for name in _DEPENDENCE}
     else:
-        named = [
-            name for spec in specs.values() if isinstance(spec, Method) for name in spec.columns()
-        ]
-        refits = any(isinstance(spec, Method) and spec.cv for spec in specs.values())
-        bench = Workbench(
-            console, file_options=pop_file_options(options), named=named, refits=refits, **options
-        )
         methods = {name: spec for name, spec in specs.items() if isinstance(spec, Method)}
+        bench = Workbench(
+            console,
+            file_options=pop_file_options(options),
+            named=[name for method in methods.values() for name in method.columns()],
+            refits=any(method.cv for method in methods.values()),
+            needs_classes=any(method.needs_classes for method in methods.values()),
+            **options,
+        )
         for name, method in (methods or bench.candidates(level)).items():
             console.note(f"Variant {name}")
             predictors[name] = bench.calibrate(method, confidence)

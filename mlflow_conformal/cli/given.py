@@ -23,7 +23,7 @@ def column_names(model: Model | None) -> list[str]:
     return feature_names(_native(model)) or []
 
 
-def column_types(model: Model | None, target: str) -> dict[str, ColumnType]:
+def column_types(model: Model | None, target: str | list[str]) -> dict[str, ColumnType]:
     """Types from the signature, then text as the encoders know it, then the labels' type."""
     inputs = model.folder.inputs() if model is not None and hasattr(model, "folder") else None
     types = {
@@ -36,7 +36,8 @@ def column_types(model: Model | None, target: str) -> dict[str, ColumnType]:
             texts = [level for level in levels if isinstance(level, str)]
             types[name] = ColumnType(name, "text", seen.dtype, fragile=texts)
     classes = getattr(_native(model), "classes_", None)
-    return types if classes is None else types | label_type(target, classes)
+    one_label = classes is not None and isinstance(target, str)
+    return types | label_type(str(target), classes) if one_label else types
 
 
 def _levels(step: Estimator, columns: Sequence[str]) -> Iterator[tuple[str, Array]]:

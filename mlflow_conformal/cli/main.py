@@ -53,16 +53,38 @@ _dependence = _together(
 _labelled = _together(
     click.argument("uri"),
     click.argument("data", type=_FILE),
-    click.option("--target", metavar="COL", help="The label column.  [default: that of calibrate]"),
+    click.option(
+        "--target",
+        multiple=True,
+        metavar="COL",
+        help="The label column, or each of several.  [default: that of calibrate]",
+    ),
     _dependence,
 )
 _workbench = _together(
     click.argument("data", type=_FILE),
-    click.option("--target", required=True, metavar="COL", help="The label column."),
+    click.option(
+        "--target",
+        required=True,
+        multiple=True,
+        metavar="COL",
+        help="The label column, or each of several.",
+    ),
     click.option(
         "--model",
         metavar="URI",
         help="An MLflow model, or column:NAME,…  [default: train a forest]",
+    ),
+    click.option(
+        "--output-kind",
+        type=click.Choice(["probabilities", "logits", "values"]),
+        help="What the model's numbers are.  [default: inferred]",
+    ),
+    click.option(
+        "--output-column",
+        multiple=True,
+        metavar="NAME",
+        help="The part of the model's answer to read, or one for each class or target.",
     ),
     click.option("--test", type=_FILE, help="Rows to evaluate on.  [default: hold out a quarter]"),
     click.option("--train", type=_FILE, help="The model's training rows."),
@@ -141,7 +163,8 @@ def demo() -> None:
     "--confidence",
     type=float,
     multiple=True,
-    help="Levels to report; the first is served.  [default: 0.9]",
+    help="Levels to report; the first is served. With a rate, the chance that it holds.  "
+    "[default: 0.9]",
 )
 @click.option(
     "--nonconformity",
@@ -155,7 +178,16 @@ def demo() -> None:
     help="knn, knn:distance, knn:residual, variance, model or column:NAME.",
 )
 @click.option(
-    "--mondrian", metavar="SPEC", help="class, prediction:N, difficulty:N or column:NAME."
+    "--mondrian",
+    multiple=True,
+    metavar="SPEC",
+    help="class, prediction:N, difficulty:N or column:NAME. Repeat it to cross them.",
+)
+@click.option(
+    "--class-confidence",
+    multiple=True,
+    metavar="LABEL=LEVEL",
+    help="Cover each class, and this one at a level of its own.",
 )
 @click.option(
     "--min-size", type=int, metavar="N", help="Pool the column's values that have fewer rows."
@@ -171,6 +203,12 @@ def demo() -> None:
 @click.option("--weights", metavar="COL", help="A column of weights for covariate shift.")
 @click.option("--shift", type=_FILE, help="Unlabelled target rows to learn such weights from.")
 @click.option("--auto", is_flag=True, help="Choose the score, difficulty and categories.")
+@click.option("--precision", type=float, help="Decide rows positive with at least this precision.")
+@click.option("--recall", type=float, help="Keep at least this share of the positives.")
+@click.option("--npv", type=float, help="Decide rows negative, at least this share rightly.")
+@click.option("--accuracy", type=float, help="Decide rows with at least this accuracy.")
+@click.option("--positive", metavar="LABEL", help="The positive class, unless it is 1 or true.")
+@click.option("--venn-abers", is_flag=True, help="Give calibrated probabilities instead of sets.")
 @click.option(
     "--threshold-column", metavar="COL", help="Serve per-row thresholds from this column."
 )
@@ -236,7 +274,7 @@ def predict(**options: object) -> None:
 @click.option(
     "--tolerance",
     type=float,
-    help="How far coverage may fall short.  [default: half the error rate]",
+    help="How far coverage or a rate may fall short.  [default: half the error rate]",
 )
 @click.option(
     "--margin",

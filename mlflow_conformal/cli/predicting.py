@@ -72,9 +72,13 @@ def predict(
     else:
         writing.write(output, tables())
         console.note(f"Wrote {count(statuses.total())} to {output.resolve()}.")
+    if unproven := statuses["unproven"]:
+        console.note(
+            f"Warning: no threshold is proven for {count(unproven)}; see the status column."
+        )
     if unbounded := statuses["unbounded"] + statuses["unseen_category"]:
         needed = predictor.calibration_.rows_needed(request.confidence)
         console.note(
             f"Warning: the answer is unbounded for {count(unbounded)}; see the status column. "
-            f"This level needs {needed} calibration rows in each category."
+            f"This level needs {count(needed, 'calibration row')} in each category."
         )

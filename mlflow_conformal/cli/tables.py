@@ -1,6 +1,6 @@
 """Read a file for a model that already exists, with that model's own column types."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -23,6 +23,11 @@ FILE_OPTIONS = ("encoding", "decimal", "date_format", "sheet")
 def pop_file_options(options: Flags) -> Flags:
     """Take the reader's flags out of a command's."""
     return {name: options.pop(name) for name in FILE_OPTIONS}
+
+
+def one_or_list(names: Sequence[str]) -> str | list[str]:
+    """The value of a flag that may be repeated, as Python takes it."""
+    return names[0] if len(names) == 1 else list(names)
 
 
 def kinds(names: Iterable[str], kind: str) -> dict[str, ColumnType]:
@@ -68,16 +73,18 @@ def features(predictor: Predictor, table: pd.DataFrame, others: Iterable[str]) -
 
 def read_labelled(
     loaded: Loaded, others: list[Predictor], data: Path, options: Flags
-) -> tuple[pd.DataFrame, pd.Series]:
+) -> tuple[pd.DataFrame, pd.Series | pd.DataFrame]:
     """The rows and labels of a file. ``options`` loses the reader's flags, and gets groups."""
     target = options.pop("target") or (loaded.metadata.metadata or {}).get("target")
     if target is None:
         raise ConformalError("Name the label column with --target.")
-    predictor = loaded.predictor
+    predictor, targets = loaded.predictor, [target] if isinstance(target, str) else list(target)
     groups = as_spelt(options.get("groups", ()), predictor)
-    extra = kinds(groups, "label") | label_type(
-        target, predictor.calibration_.classes, predictor.calibration_.target_kind
-    )
+    extra = kinds(groups, "label")
+    for name in targets:
+        extra |= label_type(
+            name, predictor.calibration_.classes, predictor.calibration_.target_kind
+        )
     flagged = {role: options[role] for role in ("time", "entity") if options.get(role)}
     declared = flagged or options.get("independent")
     before = predictor.calibration_.sample_columns or {}
@@ -90,6 +97,5 @@ def read_labelled(
     options |= {role: name if by_name else table[name] for role, name in named.items()}
     if "groups" in options:
         options["groups"] = {name: table[name] for name in groups}
-    return features(
-        predictor, table.drop(columns=target), {*groups, *named.values()} - {target}
-    ), table[target]
+    X = features(predictor, table.drop(columns=targets), {*groups, *named.values()} - {*targets})
+    return X, table[one_or_list(targets)]

@@ -15,7 +15,7 @@ from mlflow_conformal.cli.baseline import baseline, usable_columns
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.methods import Method, model_of
 from mlflow_conformal.cli.structure import ROW_ORDER, Pilot, find_structure
-from mlflow_conformal.cli.tables import Flags, kinds, sample_types
+from mlflow_conformal.cli.tables import Flags, kinds, one_or_list, sample_types
 from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.checks import generator
 from mlflow_conformal.core.errors import ConformalError, as_conformal_error, count, listing
@@ -27,10 +27,14 @@ from mlflow_conformal.inputs.spelling import GAP_WORDS
 from mlflow_conformal.inputs.table import Schema
 from mlflow_conformal.models.adapters import as_model
 from mlflow_conformal.models.base import Model
+from mlflow_conformal.models.output import Output
+from mlflow_conformal.models.selection import Kind
+from mlflow_conformal.predictors.scored import ScoredPredictor
 from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.signals.weights import DensityRatio
 from mlflow_conformal.tasks.auto import auto_calibrate
-from mlflow_conformal.tasks.inference import BuiltIn, BuiltInPredictor, infer_task, task_named
+from mlflow_conformal.tasks.inference import BuiltIn, infer_task, task_named
+from mlflow_conformal.tasks.risk.predictor import RiskController
 from mlflow_conformal.tasks.task import Options
 
 _FEWEST_ROWS = 8
@@ -42,8 +46,10 @@ class Workbench:
 
     console: Console
     data: Path
-    target: str
+    target: tuple[str, ...]
     model: str | None
+    output_kind: Kind | None
+    output_column: tuple[str, ...]
     test: Path | None
     train: Path | None
     task: str | None
@@ -61,11 +67,12 @@ class Workbench:
     file_options: Flags
     named: list[str]
     refits: bool
+    needs_classes: bool
     threshold_column: str | None = None
 
     def __post_init__(self) -> None:
         if clash := set(self.drop) & {
-            self.target,
+            *self.target,
             *self.groups,
             *self.named,
             self.time,
@@ -73,8 +80,14 @@ class Workbench:
         }:
             raise ConformalError(f"--drop names {listing(clash)}, which another flag needs.")
         self.given: Model | None = None
+        self._y = one_or_list(self.target)
         if self.model is not None:
-            self.given = as_model(model_of(self.model, self.data, self.file_options))
+            model = model_of(self.model, self.data, self.file_options)
+            column = one_or_list(self.output_column) or None
+            explained = self.output_kind or column
+            self.given = as_model(Output(model, self.output_kind, column) if explained else model)
+        elif self.output_kind or self.output_column:
+            raise ConformalError("--output-kind and --output-column go with --model.")
         with self.console.step(f"Reading {self.data}"):
             self.table = self._reader().read(self.data).drop(columns=list(self.drop))
         self._task = task_named(self.task) if self.task else self._infer_task()
@@ -86,14 +99,14 @@ class Workbench:
         self.parts = self._split()
 
     def _reader(self) -> Reader:
-        known = kinds([self.target], task_named(self.task).target_kind if self.task else "label")
-        known |= given.column_types(self.given, self.target) | kinds(self.drop, "verbatim")
+        known = kinds(self.target, task_named(self.task).target_kind if self.task else "label")
+        known |= given.column_types(self.given, self._y) | kinds(self.drop, "verbatim")
         known |= {
             name: ColumnType(name, "text", "", fragile=list(GAP_WORDS - {""})) for name in self.text
         }
         known = sample_types({"entity": self.entity} if self.entity else {}) | known
         own = getattr(self.given, "names", ())
-        required = [self.target, *self.named, *self.groups, *self.text, *self.drop, *own]
+        required = [*self.target, *self.named, *self.groups, *self.text, *self.drop, *own]
         required += [name for name in (self.time, self.entity) if name not in (None, ROW_ORDER)]
         also, infer_dates = given.column_names(self.given), self.given is None
         if self.time not in (None, ROW_ORDER, *also):
@@ -102,10 +115,10 @@ class Workbench:
 
     def read_other(self, path: Path, labelled: bool = True) -> pd.DataFrame:
         """Another file, with the columns and types of the first."""
-        table = self.table if labelled else self.table.drop(columns=self.target)
+        table = self.table if labelled else self.table.drop(columns=self._y)
         known = {str(name): kind for name, kind in Schema.of(table).types.items()}
-        if labelled and known[self.target].kind != "text":
-            known |= kinds([self.target], self._task.target_kind)
+        coded = [name for name in self.target if labelled and known[name].kind != "text"]
+        known |= kinds(coded, self._task.target_kind)
         other = Reader(list(table), known, only_required=True, **self.file_options).read(path)[
             list(table)
         ]
@@ -114,10 +127,11 @@ class Workbench:
         return other
 
     def _infer_task(self) -> BuiltIn:
-        rows = LocalRows(self._model_input(self.table), self.table[self.target].to_numpy())
-        task = infer_task(self.given, rows, self._flagged, f"The target {self.target!r}")
+        rows = LocalRows(self._model_input(self.table), self.table[self._y].to_numpy())
+        options = [*self._flagged, *["classes"] * self.needs_classes]
+        task = infer_task(self.given, rows, options, f"The target {self._y!r}")
         self.console.note(
-            f"Taking {self.target!r} for a {task.predictor.task} target; --task says otherwise."
+            f"Taking {self._y!r} for a {task.predictor.task} target; --task says otherwise."
         )
         return task
 
@@ -128,7 +142,7 @@ class Workbench:
         return bounds | ({"classes": "--classes"} if self.classes else {})
 
     def _find_structure(self) -> None:
-        X, y = self.table.drop(columns=self.target), self.table[self.target]
+        X, y = self.table.drop(columns=self._y), self.table[self.target[0]]
 
         def errors(model: Estimator, X: pd.DataFrame, y: pd.Series) -> list[Array]:
             plain = self._task.predictor(model, **self._options(model is self.given))
@@ -136,11 +150,14 @@ class Workbench:
                 calibration = plain.calibrate(X, y, independent=True, unseen=True).calibration_
             return calibration.scorer.errors(calibration.scores.scores)
 
-        given = None if self.refits else self.given
+        # Of several targets, a forest of the first shows the structure.
+        given = None if self.refits or len(self.target) > 1 else self.given
         X = X if given is None else self._model_input(self.table)
         pilot = Pilot(X, y, self._targets(self.table), self._task, errors, given)
         self.time, self.entity, reason = find_structure(
-            pilot, {*self.groups, *self.named}, given is None or self.train is not None
+            pilot,
+            {*self.groups, *self.named},
+            self.given is None or self.refits or self.train is not None,
         )
         if reason:
             self.console.note(
@@ -155,8 +172,10 @@ class Workbench:
         return declared if "train" in parts else declared | {"unseen": self.unseen}
 
     def _targets(self, table: pd.DataFrame) -> Array:
-        title = f"The target {self.target!r}"
-        return self._task.encode(table[self.target], title, self.given is None)
+        """Check every target, and give the first."""
+        encode, to_learn = self._task.encode, self.given is None
+        first, *_ = (encode(table[n], f"The target {n!r}", to_learn) for n in self.target)
+        return first
 
     def _split(self) -> dict[str, pd.DataFrame]:
         files = {"train": self.train, "test": self.test}
@@ -196,31 +215,31 @@ class Workbench:
                 ), ", split by time in their order, the last to test"
             return generator(self.seed, "table").permutation(len(self.table)), ""
         time = None if self.time == ROW_ORDER else self.time
-        origins = Sample.of(self.table, self.target, time, self.entity).origins(self.table)
+        origins = Sample.of(self.table, self.target[0], time, self.entity).origins(self.table)
         if self.entity is None:
             how = f", split by time in {self.time!r}, the latest to test"
         else:
             how = f", split by entity in {self.entity!r}, unseen ones to test"
         return origins.ranks(self.seed), how
 
-    def rows(self, *names: str) -> tuple[pd.DataFrame, pd.Series]:
+    def rows(self, *names: str) -> tuple[pd.DataFrame, pd.Series | pd.DataFrame]:
         """The features and labels of some parts."""
         table = pd.concat([self.parts[name] for name in names if name in self.parts])
         table = table.sort_index() if self.train is None else table
-        return self._model_input(table), table[self.target]
+        return self._model_input(table), table[self._y]
 
     def _model_input(self, table: pd.DataFrame) -> pd.DataFrame:
-        X = table.drop(columns=self.target)
+        X = table.drop(columns=self._y)
         if given.wants_categories(self.given):
             X = X.astype({name: "category" for name in X if not types.is_numeric_dtype(X[name])})
         return X
 
-    def test_rows(self) -> tuple[pd.DataFrame, pd.Series, dict[str, pd.Series]]:
+    def test_rows(self) -> tuple[pd.DataFrame, pd.Series | pd.DataFrame, dict[str, pd.Series]]:
         """The features, labels and requested groups of the test rows."""
         table = self.parts["test"]
         return (
-            table.drop(columns=self.target),
-            table[self.target],
+            table.drop(columns=self._y),
+            table[self._y],
             {name: table[name] for name in self.groups},
         )
 
@@ -232,7 +251,7 @@ class Workbench:
     @cached_property
     def _features(self) -> list[str]:
         X = self.table.drop(
-            columns=[self.target, self.threshold_column, self.entity], errors="ignore"
+            columns=[*self.target, self.threshold_column, self.entity], errors="ignore"
         )
         usable = usable_columns(X)
         if not usable:
@@ -259,7 +278,7 @@ class Workbench:
 
     def calibrate(
         self, method: Method | Options, confidence: float, shift: Path | None = None
-    ) -> BuiltInPredictor:
+    ) -> ScoredPredictor:
         """A predictor by one method, which is given as flags or as arguments."""
         predictor = self._calibrated(method, confidence, shift)
         if format_of(self.data)[0] not in TYPED_FORMATS:  # Its NA was a gap, so a request's is too.
@@ -280,8 +299,10 @@ class Workbench:
         options: Options = {"bounds": (self.low, self.high)} if "bounds" in self._flagged else {}
         tables = getattr(self, "parts", {"all": self.table}).values()
         # A rare class may be missing from the training rows.
-        if self._task.takes("classes") and (self.classes or not for_given):
-            seen = sorted(pd.concat([table[self.target] for table in tables]).unique().tolist())
+        if self._task.takes("classes") and (
+            self.classes or not (for_given or len(self.target) > 1)
+        ):
+            seen = sorted(pd.concat([table[self.target[0]] for table in tables]).unique().tolist())
             typed = {spell(label): label for label in seen}
             names = map(str.strip, self.classes.split(",")) if self.classes else typed
             options["classes"] = [typed.get(name, name) for name in names]
@@ -289,23 +310,32 @@ class Workbench:
 
     def _calibrated(
         self, method: Method | Options, confidence: float, shift: Path | None
-    ) -> BuiltInPredictor:
+    ) -> ScoredPredictor:
         method, options = (method, {}) if isinstance(method, Method) else (Method(), method)
-        options = (
-            options | method.arguments(self._task, self.has_votes) | {"random_state": self.seed}
-        )
+        kind = method.predictor(self._task)
+        several = kind is RiskController or not self._task.takes("classes")
+        if len(self.target) > 1 and not several:
+            raise ConformalError(
+                "Sets and probabilities take one target. For a column for each label, use --recall."
+            )
+        options = options | method.arguments(self._task, self.has_votes, confidence)
+        options["random_state"] = self.seed
         if shift is not None:
             if method.weights:
                 raise ConformalError("Give --weights or --shift, not both.")
+            if kind is not self._task.predictor:
+                raise ConformalError("Rates and --venn-abers take no weights, so no --shift.")
             options["weights"] = DensityRatio(self.read_other(shift, labelled=False))
-        kind, options = self._task.predictor, options | self._options(self.given is not None)
+        options |= self._options(self.given is not None)
         if "cv" in options and not method.auto:
             X, y = self.rows("train", "calibration")
             model = self.given or baseline(X[self._features], y, self._task, self.seed)
             spare = [name for name in (*method.columns(), self.time, self.entity) if name in X]
             X = X if self.given else X[list(dict.fromkeys([*self._features, *spare]))]
             with self.console.step(f"Fitting and calibrating on {count(len(X))}"):
-                return kind(model, **options).fit(X, y, **self.declared("train", "calibration"))
+                return self._task.predictor(model, **options).fit(
+                    X, y, **self.declared("train", "calibration")
+                )
         model, train = (
             self.given or self._trained,
             self.rows("train") if "train" in self.parts else None,

@@ -19,6 +19,7 @@ from mlflow_conformal.core.types import Array
 from mlflow_conformal.files.reading import format_of
 
 _FORMATS = ("csv", "tsv", "parquet", "jsonl")
+_TYPES = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _SIGNED_NUMBER = r"^[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$"
 
@@ -42,8 +43,9 @@ def flatten(
         )
         for heading, part in parts:
             gaps = ~np.isfinite(part) if part.dtype.kind == "f" else None
-            may_be_blank = field.dtype is str and field.nullable
-            columns[heading] = _text(part) if may_be_blank else pa.array(part, mask=gaps)
+            # A piece that has only blanks must keep the column's type.
+            kind = _TYPES[field.dtype] if field.nullable and part.dtype == object else None
+            columns[heading] = pa.array(part, kind, mask=gaps)
     clashes = columns.keys() & set(kept.columns)
     own = {
         f"input_{name}" if name in clashes else name: pa.array(kept[name], from_pandas=True)

@@ -1,18 +1,15 @@
 """Refuse rows that a predictor's model, signals or scores have already met."""
 
-from copy import copy
-
 import numpy as np
-from sklearn.pipeline import make_pipeline
 
 from mlflow_conformal.core.assumptions import UNSEEN, Assumption
 from mlflow_conformal.core.errors import SeenRowsError
-from mlflow_conformal.core.types import Array, Estimator
+from mlflow_conformal.core.types import Array
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.models.base import Model
-from mlflow_conformal.models.libraries import split_pipeline
 from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.premises.seen import training_evidence
+from mlflow_conformal.premises.several_targets import evidence_of_several
 
 _MOST_ROWS = 10_000
 
@@ -27,9 +24,8 @@ def refuse_trained_rows(model: Model, table: Table, y: Array, rows: str, remedy:
         table, y = table.take(some), y[some]
     if model.classes_ is not None and hasattr(estimator, "classes_"):
         y = model.classes_[y]
-    if y.ndim > 1:
-        estimator, y = _of_first_target(estimator), y[:, 0]
-    evidence = training_evidence(estimator, model.input(table), y)
+    ask = training_evidence if y.ndim == 1 else evidence_of_several
+    evidence = ask(estimator, model.input(table), y)
     if evidence.seen:
         raise SeenRowsError(
             f"The {model.describe()} was trained on the {rows} rows, or on most of them: "
@@ -37,20 +33,6 @@ def refuse_trained_rows(model: Model, table: Table, y: Array, rows: str, remedy:
             "of a fixed grid or panel that it was trained on, pass unseen=True (--unseen)."
         )
     return evidence.checked
-
-
-def _of_first_target(estimator: Estimator) -> Estimator:
-    """The part of a model of several targets that predicts the first; None if there is none."""
-    head, final = split_pipeline(estimator)
-    if hasattr(final, "n_outputs_") and hasattr(final, "apply"):  # Its trees list that one first.
-        first = copy(final)
-        if hasattr(final, "classes_"):
-            first.classes_ = final.classes_[0]
-    elif hasattr(final, "estimators_") and not hasattr(final, "order_"):  # A chain has an order.
-        first = final.estimators_[0]
-    else:
-        return None
-    return make_pipeline(*head, first) if head else first
 
 
 def unseen_assumption(

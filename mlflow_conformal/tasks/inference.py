@@ -14,10 +14,10 @@ from mlflow_conformal.models.libraries import own_classes
 from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 from mlflow_conformal.tasks.classification.predictor import ConformalClassifier
 from mlflow_conformal.tasks.classification.task import CLASSIFICATION
-from mlflow_conformal.tasks.probabilities.predictor import VennAbers  # noqa: F401
+from mlflow_conformal.tasks.probabilities.predictor import VennAbers  # noqa: F401 - its kinds
 from mlflow_conformal.tasks.regression.predictor import ConformalRegressor
 from mlflow_conformal.tasks.regression.task import REGRESSION
-from mlflow_conformal.tasks.risk.predictor import RiskController  # noqa: F401
+from mlflow_conformal.tasks.risk.predictor import RiskController  # noqa: F401 - its kinds
 from mlflow_conformal.tasks.task import Task
 
 # More whole numbers than this are a count or a measurement, unless they are evenly used codes.

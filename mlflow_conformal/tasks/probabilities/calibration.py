@@ -38,7 +38,7 @@ class ProbabilityScorer(LabelScorer, kind="probability_scorer"):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ProbabilityCalibration(UnrankedCalibration, kind="probability_calibration"):
-    """A table for each category and class. Of two classes, the first's follows from the second's."""
+    """A table for each category and class. Of two classes, only the second needs one."""
 
     scorer: ProbabilityScorer
 

@@ -46,7 +46,8 @@ class VennAbers(ScoredPredictor, kind="venn_abers"):
 
     Examples
     --------
-    >>> calibrated = mc.VennAbers(mc.Column("p")).calibrate({"p": [0.1, 0.4, 0.6, 0.9]}, [0, 1, 0, 1])
+    >>> scored = {"p": [0.1, 0.4, 0.6, 0.9]}
+    >>> calibrated = mc.VennAbers(mc.Column("p")).calibrate(scored, [0, 1, 0, 1])
     >>> calibrated.predict_bounds({"p": [0.95]})[:, 1]
     array([[0.5, 1. ]])
     >>> calibrated.predict_proba({"p": [0.95]}).round(2)

@@ -61,8 +61,8 @@ class RateScorer(LabelScorer, kind="rate_scorer"):
             self.positive = None
         elif len(self.classes) > 2 and set(self.rates) != {PRECISION}:
             raise ConformalError(
-                f"With {len(self.classes)} classes there is no one negative class. Ask for accuracy "
-                "alone, or for the precision of one class alone."
+                f"With {len(self.classes)} classes there is no one negative class. Ask for "
+                "accuracy alone, or for the precision of one class alone."
             )
         elif self.positive is None:
             if set(self.labels) not in _USUAL_PAIRS:

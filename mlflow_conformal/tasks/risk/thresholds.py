@@ -61,10 +61,10 @@ class RankedRows:
         If the scores are probabilities, the test has most power where they are about halfway
         from the rate to 1. The limits serve models that are too sure, or too unsure.
         """
-        n = len(self.scores)
-        early = max(fewest_rows(rate, risk), isqrt(n))
+        n, fewest = len(self.scores), fewest_rows(rate, risk)
+        early, latest = max(fewest, isqrt(n)), max(4 * fewest, n // 10)
         promising = max(
-            early, min(int((self.scores + self._offset >= (1 + rate) / 2).sum()), n // 10)
+            early, min(int((self.scores + self._offset >= (1 + rate) / 2).sum()), latest)
         )
         return [early, promising, max(promising, n // 2)]
 
