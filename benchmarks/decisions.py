@@ -68,7 +68,7 @@ def main() -> None:
     """Print the mean recall for each table, and then for each method."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+")
-    parser.add_argument("--draws", type=int, default=5)
+    parser.add_argument("--draws", type=int, default=3)
     args, rng, lines = parser.parse_args(), np.random.default_rng(0), []
     warnings.simplefilter("ignore")
     for spec in args.tables:

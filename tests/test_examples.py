@@ -74,3 +74,12 @@ def test_order_stock(example):
     assert cost["a quantile for each row"] < 0.8 * cost["the forecast"]
     assert cost["the best number of cases"] < 0.95 * cost["the forecast, in cases of 6"]
     assert found["foreseen"] == pytest.approx(cost["the best number of cases"], rel=0.1)
+
+
+def test_approve_or_refer(example, data_path):
+    found = example("approve_or_refer.py", data_path("adult.csv.gz"))
+    metrics = found["promotion"].report.metrics
+    assert found["promotion"].moved
+    assert metrics["precision_90"] > 0.89
+    assert metrics["npv_90"] > 0.965
+    assert 0.2 < (found["actions"] == "refer").mean() < 0.45

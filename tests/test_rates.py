@@ -129,6 +129,14 @@ def test_a_model_that_is_never_wrong_refers_nothing():
     assert controller.decide({"p": [0.1, 0.4, 0.6, 0.9]}).tolist() == [0, 0, 1, 1]
 
 
+def test_rounding_in_the_model_moves_no_tied_rows():
+    X, y = scored(3000)
+    X["p"] = X["p"].round(1) * 0.9 + 0.05
+    controller = mc.RiskController(P, precision=0.85, recall=0.9).calibrate(X, y, independent=True)
+    decisions = [controller.decide({"p": X["p"] * (1 + e)}).tolist() for e in (0, 1e-7, -1e-7)]
+    assert decisions[0] == decisions[1] == decisions[2]
+
+
 def test_confidence_is_the_chance_that_the_rates_hold():
     (X, y), (X_new, y_new) = scored(2000), scored(5000, 1)
     usual, careful = (

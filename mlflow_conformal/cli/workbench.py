@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -83,7 +84,7 @@ class Workbench:
         self._y = one_or_list(self.target)
         if self.model is not None:
             model = model_of(self.model, self.data, self.file_options)
-            column = one_or_list(self.output_column) or None
+            column: Any = one_or_list(self.output_column) or None
             explained = self.output_kind or column
             self.given = as_model(Output(model, self.output_kind, column) if explained else model)
         elif self.output_kind or self.output_column:

@@ -68,4 +68,4 @@ class RatePlot:
         ax.set(xlim=(0, 1), ylim=(max(2.5 * lowest - 1.5, 0) - 0.01, 1.01))
         ax.xaxis.set_major_formatter(percent)
         ax.yaxis.set_major_formatter(percent)
-        ax.legend(frameon=False, fontsize=8, loc="lower left")
+        ax.legend(frameon=False, fontsize=8)

@@ -35,7 +35,7 @@ from mlflow_conformal.tasks.classification.answers import probability_field
 from mlflow_conformal.tasks.risk.calibration import RateCalibration
 from mlflow_conformal.tasks.risk.curves import Curve, RatePlot
 from mlflow_conformal.tasks.risk.rules import RECALL, Rule
-from mlflow_conformal.tasks.risk.thresholds import expected_recall_threshold
+from mlflow_conformal.tasks.risk.thresholds import ROUNDING, expected_recall_threshold
 
 
 def refuse_confidence(_: object = None) -> None:
@@ -157,11 +157,12 @@ class LabelSetCalibration(RateCalibration, kind="label_set_calibration"):
         self.target_kind = "label"
 
     def _find_rules(self, confidence: Fraction) -> list[Rule]:
-        rows = map(_with_labels, self.by_category())
-        return [
-            Rule(np.nextafter(least, -np.inf), least, (RECALL,) * (least == -np.inf))
-            for least in (expected_recall_threshold(one, self.scorer.recall) for one in rows)
-        ]
+        rules = []
+        for scores in self.by_category():
+            least = expected_recall_threshold(_with_labels(scores), self.scorer.recall)
+            least *= 1 - ROUNDING
+            rules.append(Rule(np.nextafter(least, -np.inf), least, (RECALL,) * (least == -np.inf)))
+        return rules
 
     def _advice(
         self, scores: dict[str, Array], rate: str, confidence: Fraction

@@ -7,7 +7,12 @@ import numpy as np
 
 from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.types import Array
-from mlflow_conformal.tasks.risk.thresholds import RankedRows, fewest_rows, recall_threshold
+from mlflow_conformal.tasks.risk.thresholds import (
+    ROUNDING,
+    RankedRows,
+    fewest_rows,
+    recall_threshold,
+)
 
 PRECISION, RECALL, NPV, ACCURACY = RATES = "precision", "recall", "npv", "accuracy"
 
@@ -57,7 +62,10 @@ class Rows:
         if RECALL in tests:
             most = recall_threshold(self.score[self.right], tests[RECALL], risk)
             unproven += [RECALL] * (most == -np.inf)
-            belows = belows if NPV in tests else np.append(belows, np.unique(self.score))
+            if NPV not in tests:
+                belows = np.append(
+                    belows, np.unique(self.score[self.score <= most]) * (1 - ROUNDING)
+                )
             belows = belows[belows <= most]
             if PRECISION not in tests:  # Nothing limits how many are accepted.
                 return Rule(np.nextafter(belows[-1], -np.inf), belows[-1], tuple(unproven))
@@ -87,8 +95,9 @@ class Rows:
             ranked = self._ranked(test)
             best, rows = ranked.highest_rate(rate, risk), ranked.rows_needed(rate, risk)
             more = (
-                "Even the surest rows miss that rate, so it takes a better model."
+                f"Even the surest of its {len(self.score):,} {unit} miss that rate, so it takes a "
+                "better model or far more of them."
                 if rows is None
-                else f"About {rows:,} {unit} like these {len(self.score):,} would do."
+                else f"About {rows:,} {unit} would do, and it has {len(self.score):,}."
             )
         return more + (f" These show {suffix(best)}%." if best else "")

@@ -135,8 +135,8 @@ class DecisionCalibration(RateCalibration, kind="decision_calibration"):
         above, below, unproven = self._thresholds(codes, confidence)
         score, label = self.scorer.candidates(output)
         decided = np.where(score > above, label, np.where(score < below, 1 - label, _REFERRED))
-        # Without a proven recall, accepting a row is no finding either.
-        by_default = (decided == _REFERRED) | (above == -np.inf)
+        # Where nothing limits acceptance, that is what rows get for lack of a threshold.
+        by_default = (decided == _REFERRED) | set(self.scorer.rates).issubset({RECALL, NPV})
         return {
             "decision": np.array([*self.scorer.classes.tolist(), None], object)[decided],
             "confidence": np.full(len(score), float(confidence)),

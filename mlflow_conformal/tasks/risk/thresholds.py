@@ -11,6 +11,8 @@ from mlflow_conformal.core.types import Array
 _SHARES = np.array([0.1, 0.85, 0.05])
 # In standard deviations: four times of five.
 _USUALLY = 0.84
+# A model may round differently in another batch, which must not carry tied rows over a threshold.
+ROUNDING = 1e-6
 
 
 def fewest_rows(rate: float, risk: float) -> int:
@@ -53,7 +55,8 @@ class RankedRows:
                 sizes, level = sizes[: failed[0]], 0.0
             passed[sizes - 1] = True
         below = np.append(self.scores[1:], -np.inf)
-        return np.asarray(below[passed & (below < self.scores)])
+        gaps = self.scores - below
+        return np.asarray((below + np.minimum(gaps / 2, ROUNDING))[passed & (gaps > 0)])
 
     def _starts(self, rate: float, risk: float) -> list[int]:
         """The ranks at which tests begin.
@@ -89,7 +92,7 @@ class RankedRows:
         n, fewest = len(self.scores), fewest_rows(rate, risk)
         sizes = np.arange(1, n + 1)
         z = (self.hits - rate * sizes) / np.sqrt(sizes * rate * (1 - rate))
-        z = z[min(fewest // 2, n - 1) :]  # A few right rows at the top are luck.
+        z = z[min(fewest // 2, max(n // 20, 2)) :]  # A few right rows at the top are luck.
         if not len(z) or z.max() <= 0:
             return None
         growth = ((_USUALLY - special.ndtri(risk)) / z.max()) ** 2
