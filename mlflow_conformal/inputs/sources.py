@@ -39,7 +39,8 @@ def labelled(X: TableLike, y: TableLike) -> "LocalRows | SparkRows":
     if isinstance(y, Mapping) or (hasattr(y, "columns") and len(y.columns) > 1):
         frame = as_data(y)
         return _with_targets(data, frame, frame.columns.tolist())
-    if len(shape := np.shape(y[:1] if isinstance(y, list | tuple) else y)) == 2 and shape[1] > 1:
+    shape = np.shape(y[:1]) if isinstance(y, list | tuple) else getattr(y, "shape", ())
+    if len(shape) == 2 and shape[1] > 1:
         return LocalRows(data, _as_matrix(y, data.shape[0]))
     return LocalRows(data, as_vector(y, "y", data.shape[0]))
 
