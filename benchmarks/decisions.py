@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 from mapie.risk_control import BinaryClassificationController
 from mapie.risk_control.fwer_control import FWERFixedSequenceTesting
+from scipy import special
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -28,6 +29,7 @@ from benchmarks.timing import header, row
 
 SIZES, PRECISIONS = (500, 2000), (0.8, 0.85, 0.9, 0.95)
 OURS, DEFAULT, SPLIT = "RiskController", "MAPIE, default", "MAPIE, split fixed sequence"
+UNCORRECTED = "Every threshold tested, no guarantee"
 DESCENDING = np.linspace(0.99, 0, 100)
 SETTINGS = {DEFAULT: {}, SPLIT: {"fwer_method": "split_fixed_sequence"}} | {
     f"MAPIE, fixed sequence, {n} starts": {
@@ -50,10 +52,16 @@ def populations(spec: str) -> Iterator[Rows]:
         yield model.fit(X[:n], y[:n]).predict_proba(X[n:]), y[n:]
 
 
-def accepted(P: np.ndarray, y: np.ndarray, precision: float, new: np.ndarray) -> dict[str, Rows]:
+def accepted(
+    P: np.ndarray, y: np.ndarray, precision: float, new: np.ndarray
+) -> dict[str, np.ndarray]:
     """The ``new`` rows that each method accepts."""
     ours = mc.RiskController(mc.Column(1), precision=precision, classes=[0, 1])
     found = {OURS: ours.calibrate(P, y, independent=True).decide(new) == 1}
+    order = np.argsort(-P[:, 1])  # What an exact test could reach, if trying many cost nothing.
+    passed = special.bdtrc(y[order].cumsum() - 1, np.arange(1, len(y) + 1), precision) <= 0.1
+    scores = np.append(P[order, 1], -np.inf)
+    found[UNCORRECTED] = new[:, 1] > scores[1:][passed & (np.diff(scores) < 0)].min(initial=np.inf)
     for name, options in SETTINGS.items():
         peer = BinaryClassificationController(lambda P: P, "precision", precision, **options)
         first = len(y) * 3 // 10 if name == SPLIT else 0
@@ -81,7 +89,7 @@ def main() -> None:
                     lines.append((Path(spec.split(":")[0]).stem, name, n, *figures))
     results = pd.DataFrame(lines, columns=["table", "method", "rows", "recall", "failed"])
     means = results.groupby("method")[["recall", "failed"]].mean()
-    best = means["recall"].drop(OURS).idxmax()
+    best = means["recall"].drop([OURS, UNCORRECTED]).idxmax()
     header("Table", OURS, DEFAULT, best)
     for name, recall in results.pivot_table("recall", "table", "method").iterrows():
         row(name, *(f"{recall[method]:.3f}" for method in (OURS, DEFAULT, best)))

@@ -149,6 +149,8 @@ class Field:
         What the names of its columns in a file start with; by default ``name``.
     nullable : bool, default=False
         Whether a value may be missing or infinite, which is sent as null.
+    choices : ndarray, optional
+        The labels that a nullable value may be. A file's column has their type.
 
     Examples
     --------
@@ -163,6 +165,7 @@ class Field:
     labels: Array | None = None
     heading: str | None = None
     nullable: bool = False
+    choices: Array | None = None
 
     def entries(self, request: Request) -> Sequence[object]:
         """What each of a row's several values is for.

@@ -19,7 +19,6 @@ from mlflow_conformal.core.types import Array
 from mlflow_conformal.files.reading import format_of
 
 _FORMATS = ("csv", "tsv", "parquet", "jsonl")
-_TYPES = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _SIGNED_NUMBER = r"^[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$"
 
@@ -43,15 +42,20 @@ def flatten(
         )
         for heading, part in parts:
             gaps = ~np.isfinite(part) if part.dtype.kind == "f" else None
-            # A piece that has only blanks must keep the column's type.
-            kind = _TYPES[field.dtype] if field.nullable and part.dtype == object else None
-            columns[heading] = pa.array(part, kind, mask=gaps)
+            columns[heading] = pa.array(part, _type_of_blanks(field), mask=gaps)
     clashes = columns.keys() & set(kept.columns)
     own = {
         f"input_{name}" if name in clashes else name: pa.array(kept[name], from_pandas=True)
         for name in kept
     }
     return pa.table(own | columns)
+
+
+def _type_of_blanks(field: Field) -> pa.DataType | None:
+    """The type of a column of which a whole piece may be blank."""
+    if field.choices is not None:
+        return pa.array(field.choices).type
+    return pa.string() if field.dtype is str and field.nullable else None
 
 
 def _text(values: Any) -> Any:

@@ -128,8 +128,10 @@ class DecisionCalibration(RateCalibration, kind="decision_calibration"):
 
     def fields(self) -> list[Field]:
         classes = self.scorer.classes
-        decision = Field("decision", label_type(classes), nullable=True)
-        return [decision, probability_field(classes), Field("confidence")]
+        # MLflow's spark_udf keeps a null only among floats. Among booleans it would become false.
+        kind = str if label_type(classes) is str else float
+        decision = Field("decision", kind, nullable=True, choices=classes)
+        return [decision, Field("referred", bool), probability_field(classes), Field("confidence")]
 
     def decide(self, output: Array, codes: Codes, confidence: Fraction) -> dict[str, Array]:
         above, below, unproven = self._thresholds(codes, confidence)
@@ -140,6 +142,7 @@ class DecisionCalibration(RateCalibration, kind="decision_calibration"):
         return {
             "decision": np.array([*self.scorer.classes.tolist(), None], object)[decided],
             "confidence": np.full(len(score), float(confidence)),
+            "referred": decided == _REFERRED,
             "decided": decided,
             "unproven": by_default & (unproven == 1),
         }
