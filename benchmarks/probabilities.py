@@ -43,10 +43,14 @@ def run() -> None:
     (P, y), model = probabilities(10_000, 0, 2), GivenProbabilities().fit(np.zeros((1, 2)))
     own, package = mc.VennAbers(model).calibrate(P, y), venn_abers.VennAbers().fit(P, y)
     mapie = VennAbersCalibrator(model, cv="prefit").fit(P, y)
-    for n in (1, 100_000):
+    for n in (1, 1_000, 100_000):
         new = probabilities(n, 1, 2)[0]
         jobs = [
             ("venn-abers", lambda new=new: package.predict_proba(new)[0]),
             ("MAPIE", partial(mapie.predict_proba, new)),
         ]
         race(f"Only answer {n:,}, 2 classes", partial(own.predict_proba, new), jobs, GOAL)
+
+
+if __name__ == "__main__":
+    run()

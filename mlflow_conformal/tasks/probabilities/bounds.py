@@ -28,9 +28,12 @@ class Bounds(NamedTuple):
         probes = np.append(edges, np.inf)
         lower = lower[distinct.searchsorted(probes, "right")]
         upper = upper[distinct.searchsorted(probes, "left")]
+        edges = np.append(edges, np.full(2 ** len(edges).bit_length() - 1 - len(edges), np.inf))
         # The merged probability has the least regret in log loss.
         return cls(edges, np.stack([lower, upper, upper / (1 - lower + upper)]))
 
     def at(self, scores: Array, wanted: slice) -> Array:
         """Some of the three values of each score, of shape ``(wanted, n)``."""
-        return self.values[wanted].take(self.edges.searchsorted(scores), axis=1)
+        from mlflow_conformal.tasks.probabilities.kernels import places
+
+        return self.values[wanted].take(places(self.edges, scores), axis=1)

@@ -1,4 +1,4 @@
-"""The one pass behind Venn-Abers bounds. Importing this module compiles it."""
+"""The loops behind Venn-Abers bounds. Importing this module compiles them."""
 
 import numpy as np
 
@@ -45,3 +45,17 @@ def upper_bounds(sizes: Array, ones: Array) -> Array:
             top += 1
             hull[top] = at
     return bounds
+
+
+@compiled("int64[::1](float64[::1], Array(float64, 1, 'A', readonly=True))")
+def places(edges: Array, scores: Array) -> Array:
+    """Like ``edges.searchsorted(scores)``, without the branches that unsorted scores mispredict.
+
+    There must be one edge less than a power of two.
+    """
+    found, step = np.zeros(len(scores), np.int64), (len(edges) + 1) // 2
+    while step:
+        for row in range(len(scores)):
+            found[row] += step * (edges[np.uint64(found[row] + step - 1)] < scores[row])
+        step //= 2
+    return found
