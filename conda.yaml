@@ -6,7 +6,6 @@ dependencies:
   - python>=3.11,<3.14
   - pip
   - pip:
-      - charset-normalizer>=3.3
       - click>=8.1
       - cloudpickle>=3.0
       - joblib>=1.3
@@ -18,7 +17,7 @@ dependencies:
       - packaging>=23
       - pandas>=2.2
       - pyarrow>=15
-      - python-calamine>=0.2
+      - python-calamine>=0.12
       - pyyaml>=6
       - requests>=2.28
       - scikit-learn>=1.6

@@ -1,18 +1,25 @@
 """Files as people save them give the clean file's table, or a message that names the cause."""
 
+import csv
 import gzip
+import io
 import re
 import unicodedata
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import mlflow_conformal as mc
+from mlflow_conformal.cli.tables import kinds
+from mlflow_conformal.files import delimited
 from mlflow_conformal.files.reading import Reader
 from mlflow_conformal.inputs.table import Schema
+
+pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
 
 CLEAN = pd.DataFrame(
     {
@@ -32,7 +39,7 @@ VARIANTS = {
     "zipped.CSV.GZ": gzip.compress(TEXT.encode()),
     "decomposed.csv": unicodedata.normalize("NFD", TEXT).replace("950", "９５０").encode(),
     "bom.csv": TEXT.encode("utf-8-sig"),
-    "windows.csv": EUROPEAN.replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": EUROPEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "mac.csv": TEXT.replace("\n", "\r").encode(),
     "unicode.txt": CLEAN.to_csv(index=False, sep="\t").encode("utf-16"),
     "hint.csv": f"sep=;\n{EUROPEAN}".encode(),
@@ -51,6 +58,23 @@ VARIANTS = {
     .encode(),
     "months.csv": CLEAN.to_csv(index=False, date_format="%d-%b-%y").encode(),
     "lines.jsonl": CLEAN.to_json(orient="records", lines=True, date_format="iso").encode(),
+    "array.json": CLEAN.to_json(orient="records", indent=2, date_format="iso").encode(),
+    "spaced quotes.csv": CLEAN.to_csv(index=False, quoting=1).replace('","', '", "').encode(),
+    "commas after rows.csv": TEXT.replace("e\n", "e,\n").encode(),
+    "rupees.csv": TEXT.replace("1234.5", "₹1234.50").replace("-3.125", "-₹3.125").encode(),
+    "francs.csv": TEXT.replace("1234.5", "CHF 1'234.50").encode(),
+    "R write.csv": CLEAN.to_csv(quoting=2, na_rep="NA").replace("True", "TRUE").encode(),
+    "R write.table": CLEAN.rename(index=str)
+    .to_csv(sep=" ", quoting=2, na_rep="NA", index_label=False)
+    .encode(),
+    "mysql.tsv": CLEAN.to_csv(index=False, sep="\t", na_rep=r"\N").encode(),
+    "psql.txt": (CLEAN.to_csv(index=False, sep="|").replace("|", " | ") + "(4 rows)\n\n")
+    .replace("garden\n", "garden\n-----+-----+---+---+---\n")
+    .encode(),
+    "sqlcmd.csv": (TEXT + "\n(4 rows affected)\n")
+    .replace("garden\n", "garden\n----,--,--,--,--\n")
+    .encode(),
+    "two files in one.csv": (CLEAN[:2].to_csv() + CLEAN[2:].to_csv()).encode(),
     "table.parquet": CLEAN.to_parquet(),
 }
 
@@ -94,17 +118,26 @@ def test_excel(tmp_path):
         ("", "empty"),
         ("a,b\n", "no rows"),
         ("a,a\n1,2\n", "Several columns are named 'a'"),
-        ("a,b\n1,2\n3,4,5\n6,7\n", "3 cells where the header has 2: '3,4,5'"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "Line 3 has 3 cells where the header has 2: '3,4,5'"),
+        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "Line 3 has 2 cells"),
+        ("1,2\nx,y\n3,4\n", "no header"),
+        ("a,b\n16.4°C,1\n17°C,2\n", "'16.4°C'"),
+        ("a,b\nPLN 16.40,1\nPLN 3.10,2\n", "'PLN 16.40'"),
+        ("a,b\n$16.40,1\n€3.10,2\n", "'€3.10'"),
+        ("a,b\n13/02/2024,1\n02/13/2024,2\n", "first in line 3: '02/13/2024'"),
+        ("a,b\nx,1\ny,2\nz,4\nSumme,7\n", "row of totals, in line 5"),
+        ("a,b\nx,1\ny,2\nz,4\n,7\n", "row of totals"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "--encoding"),
         ("a;b\n1,234;x\n", "--decimal"),
         ("a;b\n1.234;x\n", "--decimal"),
         ("a,b\n01/02/2024,1\n03/04/2024,2\n", "day first or month first"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "row of totals"),
         ("a,b\n3.5 kg,1\n4 kg,2\n", "'3.5 kg'"),
         ("a,b\n12%,1\n13%,2\n", "'12%'"),
-        ("a,b\n" + "1,2\n" * 30 + "Total,60\n", "'Total', first in data row 31"),
-        (b"a,b\n" + b"x,1\n" * 300_000 + "é,2\n".encode("cp1252"), "--encoding"),
+        ("a,b\n" + "1,2\n" * 30 + "many,60\n", "first in line 32: 'many'"),
+        (b"a,b\n" + b"x,1\n" * 300_000 + "é,2\n".encode("cp1252"), "Line 300002 is not UTF-8"),
     ],
-    ids=range(12),
+    ids=lambda value: repr(value)[:20],
 )
 def test_what_is_ambiguous_or_broken_is_named(read, content, message):
     with pytest.raises(mc.ConformalError, match=re.escape(message)):
@@ -150,3 +183,199 @@ def test_real_tables_read_as_pandas_reads_them(data_path):
     for name in ("ames_housing.csv", "adult.csv.gz", "qsar_biodeg.csv"):
         expected = pd.read_csv(data_path(name))
         pd.testing.assert_frame_equal(Reader().read(data_path(name)), expected)
+
+
+def rows(separator, **changed):
+    """A header and 150 rows, with other text in the rows that are named, as in ``r11``."""
+    cells = [[str(k), changed.get(f"r{k}", "used"), f"{k}.5"] for k in range(1, 151)]
+    return "".join(separator.join(row) + "\n" for row in [["id", "state", "price"], *cells])
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        (rows("\t", r11='"as new'), 12),
+        (rows("\t", r150='"as new'), 151),
+        (rows(",", r11='"', r91='"'), 12),
+        (rows(",", r11='"', r12='"'), 12),
+        (rows(";", r11='"as new', r20='disk of 5"'), 12),
+        ('id,state\n1,used\n2,"as new', 3),
+        ("id,state\n" + "1,used\n" * 300 + '2,"as new\n', 302),
+    ],
+    ids=range(7),
+)
+def test_a_stray_quote_swallows_no_rows(read, content, line):
+    with pytest.raises(mc.ConformalError, match=f"A quote in line {line} .* --no-quotes"):
+        read(content)
+    assert len(read(content, quotes=False)) == len(content.splitlines()) - 1
+
+
+@pytest.mark.parametrize(
+    "text", ["Hello, world\nBye", "1 Main St,\nOslo", "1,000 thanks, Al\n\nB\nC"]
+)
+def test_a_quoted_cell_may_span_lines(read, text):
+    assert read(f'text,label\n"{text}",a\nb,c\n')["text"].tolist() == [text, "b"]
+
+
+@given(
+    st.lists(st.tuples(*[st.text('ab "\n,', max_size=6)] * 2), min_size=1, max_size=12),
+    st.sampled_from([1, 40, 2**22]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_cells_come_back_wherever_blocks_end(tmp_path_factory, cells, block, ending):
+    expected = [[f"<{a}>", f"<{b}>", str(k)] for k, (a, b) in enumerate(cells)]
+    text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "cells.csv"
+    csv.writer(text, delimiter=";", lineterminator=ending).writerows([list("abc"), *expected])
+    path.write_bytes(text.getvalue().encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "_BLOCK", block)
+        table = pd.concat(Reader(list("abc"), kinds("abc", "verbatim")).chunks(path))
+    assert table.to_numpy().tolist() == expected
+
+
+def test_a_file_without_a_header(read):
+    table = pd.DataFrame(np.random.default_rng(0).integers(0, 40, (150, 10)))
+    content = table.to_csv(index=False, header=False)
+    for required in (["9"], []):
+        with pytest.raises(mc.ConformalError, match=r"has no header.*--no-header"):
+            read(content, required=required)
+    assert read(content, required=["9"], header=False).equals(table.rename(columns=str))
+    assert read(table.to_csv(index=False), required=["9"]).equals(table.rename(columns=str))
+    assert list(read("400,450,475\n1,2,3\n", header=True)) == ["400", "450", "475"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "|1x3 Cross validator\n25, Private, 226802\n38, Local-gov, ?\n\n",
+        '  25   "Private"   226802 \n  38   "Local-gov"   ?\n',
+    ],
+)
+def test_files_of_the_uci_archive(read, content):
+    table = read(content, header=False).fillna(0)
+    assert table.to_numpy().tolist() == [[25, "Private", 226802], [38, "Local-gov", 0]]
+
+
+def test_only_a_title_is_skipped_above_the_header(read):
+    with pytest.raises(mc.ConformalError, match="data stands above the header: '0', 'new'"):
+        read("0,new,3.5\n" + rows(","), required=["price"])
+    with pytest.warns(UserWarning, match="Skipped 1 row above the table: 'Sales  2024'"):
+        assert len(read("Sales, 2024\n" + rows(","), required=["price"])) == 150
+
+
+@pytest.mark.parametrize(
+    ("town", "encoding"),
+    [
+        ("Málaga", "cp1252"),
+        ("Łódź", "cp1250"),
+        ("Омск", "cp1251"),
+        ("東京", "sjis"),
+        ("北京", "gbk"),
+    ],
+)
+def test_no_code_page_is_guessed(read, town, encoding):
+    content = f"town,n\nOslo,1\n{town},2\n".encode(encoding)
+    with pytest.raises(mc.ConformalError, match=r"Line 3 is not UTF-8.*,2'.* --encoding cp1252"):
+        read(content)
+    assert read(content, encoding=encoding)["town"].tolist() == ["Oslo", town]
+
+
+def test_totals_are_told_from_data(read, tmp_path):
+    only_price = {"required": ["price"], "only_required": True}
+    with pytest.raises(mc.ConformalError, match="row of totals, in line 152"):
+        read(rows(",") + "Total,,11400\n", **only_price)
+    with pytest.raises(mc.ConformalError, match="row of totals"):
+        list(Reader(**only_price).chunks(tmp_path / "t.csv"))
+    assert len(read("word,n\nmin,1\nmax,2\nabs,3\nsum,4\n")) == 4
+
+
+def test_levels_that_start_as_numbers_are_text(read):
+    table = read("rooms,n\n" + "1,0\n2,0\n3,0\n" * 20 + "4+,0\n")
+    assert set(table["rooms"]) == {"1", "2", "3", "4+"}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("04-May-2011", "13-Jun-2011", ["2011-05-04", "2011-06-13"]),
+        ("May 4, 2011", "June 13, 2011", ["2011-05-04", "2011-06-13"]),
+        ("01/01/2011 10:00 PM", "01/13/2011 12:30 AM", ["2011-01-01 22:00", "2011-01-13 00:30"]),
+        ("2011-01-01 12:00:01 pm", "2011-01-02", ["2011-01-01 12:00:01", "2011-01-02"]),
+        ("1/2/11 9:05", "13/2/11", ["2011-02-01 09:05", "2011-02-13"]),
+        (
+            "2011-01-01 10:00:00 UTC",
+            "2011-01-01 10:00:00+02",
+            ["2011-01-01 10:00Z", "2011-01-01 08:00Z"],
+        ),
+    ],
+)
+def test_spellings_of_dates(read, first, second, expected):
+    assert read(f"a;b\n{first};1\n{second};2\n")["a"].tolist() == list(map(pd.Timestamp, expected))
+
+
+def test_a_date_format_needs_no_time(read):
+    table = read("a,b\n01/02/2024 9:00 PM,04-May-2011\n", date_format="%d/%m/%Y")
+    assert table.iloc[0].tolist() == [pd.Timestamp("2024-02-01 21:00"), pd.Timestamp("2011-05-04")]
+
+
+def test_empty_rows_are_counted(read, tmp_path):
+    with pytest.warns(UserWarning, match="Skipped 2 rows, first in line 152"):
+        assert len(read(rows(",") + ",,\n,,\n")) == 150
+    assert sum(map(len, Reader().chunks(tmp_path / "t.csv"))) == 150
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "place"),
+    [
+        ("x,y\n1,0\n2,NA\n3,1\n", "t.csv", "line 3"),
+        ('[{"x":1,"y":0},{"x":2},{"x":3,"y":1}]', "t.json", "row 2"),
+    ],
+)
+def test_rows_without_a_target(read, content, name, place):
+    with pytest.raises(mc.ConformalError, match=f"1 row, first in {place}.* --skip-unlabelled"):
+        read(content, name, target="y")
+    with pytest.warns(UserWarning, match=f"1 row, first in {place}"):
+        table = read(content, name, target="y", skip_unlabelled=True)
+    assert table.equals(pd.DataFrame({"x": [1, 3], "y": [0, 1]}))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"a": 1}\n{"a": \n', "Line 2 is not valid"),
+        ("[1, 2]", "other than objects"),
+        (CLEAN.to_json(date_format="iso"), "holds the whole table"),
+    ],
+    ids=range(3),
+)
+def test_json_that_is_no_list_of_rows(read, content, message):
+    with pytest.raises(mc.ConformalError, match=message):
+        read(content, "t.json")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda sheet: sheet.merge_cells("B3:B4"), "Cell B4 is merged"),
+        (lambda sheet: sheet.cell(3, 2, "#DIV/0!"), "Cell B3 holds the error #DIV/0!"),
+        (lambda sheet: sheet.cell(4, 2, "=A4*2"), "Cell B4 has a formula that was never computed"),
+    ],
+)
+def test_cells_of_a_workbook_that_only_seem_empty(tmp_path, change, message):
+    book, path = openpyxl.Workbook(), tmp_path / "t.xlsx"
+    for row in [["Sales"], ["a", "b", "c"], [1, 2, 3], [4, 5, 6]]:
+        book.active.append(row)
+    book.active.merge_cells("A1:C1")
+    change(book.active)
+    book.save(path)
+    with pytest.raises(mc.ConformalError, match=re.escape(message)):
+        Reader().read(path)
+    assert Reader(["a", "c"], only_required=True).read(path)["c"].tolist() == [3, 6]
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"), [("prices", "Did you mean 'price'?"), ("zone", "'zone'.")]
+)
+def test_a_missing_column_gets_the_nearest_name_or_none(read, name, ending):
+    with pytest.raises(mc.ConformalError, match=re.escape(ending) + "$"):
+        read(rows(","), required=[name])

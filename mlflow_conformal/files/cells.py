@@ -9,9 +9,10 @@ from mlflow_conformal.files.dates import DateReader, look_like_dates
 from mlflow_conformal.files.numbers import NumberReader, UndecidedError, normalised
 from mlflow_conformal.inputs.columns import ColumnType
 from mlflow_conformal.inputs.spelling import GAP_WORDS, tidied
-from mlflow_conformal.inputs.times import refuse_mixed_zones
 
 _TRUTH = {"true": True, "false": False}
+# Databases write \N for NULL.
+_GAPS = GAP_WORDS | {r"\N"}
 _DATED = ("datetime", "date")
 
 
@@ -48,7 +49,7 @@ class ColumnParser:
             if content == "decimal":
                 changed[name] = column.astype(float)
             elif content == "string" and self._holds_dates(name, column):
-                changed[name] = self._dates(name, column)
+                changed[name] = self.dates.read(name, column)
             elif content != "string" and self._kind(name) == "text" and not self.known[name].dtype:
                 changed[name] = column.map(spell, na_action="ignore")
         return typed.assign(**changed)
@@ -63,10 +64,6 @@ class ColumnParser:
         kind = self._kind(name)
         return kind in _DATED if kind else self.infer_dates and look_like_dates(cells.dropna())
 
-    def _dates(self, name: str, cells: pd.Series) -> pd.Series:
-        refuse_mixed_zones(cells, f"Column {name!r}")
-        return self.dates.read(name, cells)
-
     def _column(self, name: str, raw: pd.Series, last_try: bool) -> pd.Series:
         kind = self._kind(name)
         if kind == "verbatim":
@@ -79,13 +76,14 @@ class ColumnParser:
             numbers = self.numbers.read(name, cells, kind in ("float", "whole"), last_try)
             if numbers is not None:
                 return numbers
-        # A label may well be "None".
-        cells = cells.mask(cells.isin([""] if kind == "label" else GAP_WORDS))
-        if self._holds_dates(name, cells):
-            return self._dates(name, cells)
-        if (lowered := cells.str.lower()).dropna().isin(_TRUTH).all():
+        present = cells.mask(cells.isin(_GAPS))
+        if self._holds_dates(name, present):
+            return self.dates.read(name, present)
+        if (lowered := present.str.lower()).dropna().isin(_TRUTH).all():
             return lowered.astype(object).map(_TRUTH)
-        return _plain(cells if kind == "label" else _usual_spelling(raw, cells))
+        if kind == "label":  # It may well be "None" or "NA".
+            return _plain(cells.mask(cells.isin(["", r"\N"])))
+        return _plain(_usual_spelling(raw, present))
 
 
 def _are_codes(cells: pd.Series, kind: str) -> bool:
@@ -110,7 +108,7 @@ def _plain(cells: pd.Series) -> pd.Series:
 def _known_text(raw: pd.Series, known: ColumnType) -> pd.Series:
     """Text as calibration spelt it: ``NA`` is a gap unless it was a value there."""
     cells, texts = normalised(raw, "NFC").str.strip(), known.known_texts
-    gaps = cells.isin(GAP_WORDS - texts)
+    gaps = cells.isin(_GAPS - texts)
     if known.padding is None:
         return _plain(raw.mask(gaps))
     before, after = known.padding

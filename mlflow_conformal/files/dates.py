@@ -1,21 +1,22 @@
 """Read dates in any one spelling. It is an error if days and months could be swapped."""
 
-import warnings
+import re
 from contextlib import suppress
 
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.inputs.times import has_zones
+from mlflow_conformal.files.rows import where
+from mlflow_conformal.inputs.times import has_zones, refuse_mixed_zones
 
 _DATE = (
-    r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}"
+    r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}|\d{4}[-/.]\d{1,2}[-/.]\d"
     r"|\d{1,2}[- ][A-Za-z]{3,9}[- ]\d{2,4}"
-    r"|[A-Za-z]{3,9} \d{1,2},? \d{4})([ T].*)?"
+    r"|[A-Za-z]{3,9} \d{1,2},? \d{4})(,?[ T].*)?"
 )
-# pandas guesses nothing for two-digit years.
-_SHORT = [order.replace("/", mark) for order in ("%d/%m/%y", "%m/%d/%y") for mark in "/.-"]
+_CLOCK = r"[ T]\d\d?:.*"
+_PLAIN = ["%Y %m %d", "%d %b %Y", "%d %b %y", "%b %d %Y", "%a %d %b %Y", "%a %b %d %Y", "%b %Y"]
+_SWAPPABLE = ["%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y"]
 
 
 def look_like_dates(present: pd.Series) -> bool:
@@ -28,34 +29,54 @@ class DateReader:
 
     def __init__(self, stated: str | None) -> None:
         self.stated = stated
-        self._settled: dict[str, str] = {}
+        self._settled: dict[str, list[str]] = {}
 
     def read(self, name: str, cells: pd.Series) -> pd.Series:
         """The column as dates."""
-        present = cells.dropna()
-        zoned = has_zones(present)
-        with suppress(ValueError):
-            return pd.to_datetime(cells, format="ISO8601", utc=zoned)
-        stated, readings = self.stated or self._settled.get(name), {}
-        for spelling in [stated] if stated else _guesses(present.iloc[0]):
+        texts = cells.str.replace(" ?(UTC|GMT)$", "Z", regex=True)
+        refuse_mixed_zones(texts, f"Column {name!r}")
+        zoned = has_zones(texts)
+        for column, spelling in [(texts, "ISO8601"), (cells, self.stated or "ISO8601")]:
             with suppress(ValueError):
-                readings[spelling] = pd.to_datetime(cells, format=spelling, utc=zoned)
-        first, *others = readings.values() or [None]
-        if first is None or not all(first.equals(other) for other in others):
-            example = [*present[~present.str.fullmatch(_DATE)], present.iloc[0]][0]
-            fault = "could be day first or month first" if others else "follow no one format"
+                return pd.to_datetime(column, format=spelling, utc=zoned)
+        days = texts.str.replace(_CLOCK, "", regex=True)
+        clocks = texts.str.replace(r"^.*?([ T]\d\d?:.*)?$", r"\1", regex=True).str.upper()
+        iso = self._days(name, days) + clocks.str.replace(" ?[AP]M", "", regex=True)
+        times = pd.to_datetime(iso, format="ISO8601", utc=zoned, errors="coerce")
+        _refuse_unread(name, cells[times.isna() & cells.notna()])
+        late = clocks.str.match(r" (0?[1-9]|1[01]):.*PM", na=False).astype(int)
+        early = clocks.str.match(" 12:.*AM", na=False).astype(int)
+        return times + (12 * (late - early)).to_numpy().astype("m8[h]")
+
+    def _days(self, name: str, days: pd.Series) -> pd.Series:
+        """The days as in 2024-05-31, by the format that reads most of them."""
+        distinct = days.dropna().unique().tolist()
+        spellings = self._settled.get(name) or [*_PLAIN, *_SWAPPABLE]
+        if self.stated:
+            spellings = [_bare(re.sub("[ T]%[HI].*", "", self.stated)), *_PLAIN]
+        bare = pd.Index(map(_bare, distinct))
+        readings = {one: pd.to_datetime(bare, format=one, errors="coerce") for one in spellings}
+        most = max(read.notna().sum() for read in readings.values())
+        best = [one for one, read in readings.items() if read.notna().sum() == most]
+        differ = not all(readings[best[0]].equals(readings[one]) for one in best)
+        if differ and most == len(distinct) and not self.stated:
             raise ConformalError(
-                f"The dates in column {name!r}, such as {example!r}, {fault}. Write them as "
-                "2024-05-31, or pass --date-format, as in %d/%m/%Y."
+                f"The dates in column {name!r}, such as {distinct[0]!r}, could be day first or "
+                "month first. Pass --date-format, as in %d/%m/%Y or %m/%d/%y."
             )
-        if not others:
-            self._settled[name] = next(iter(readings))
-        return first
+        self._settled[name] = best
+        iso = pd.Series(readings[best[0]].strftime("%Y-%m-%d"), distinct)
+        return days.map(iso).astype(days.dtype)
 
 
-def _guesses(example: str) -> list[str]:
-    with warnings.catch_warnings(action="ignore"):
-        guesses = {guess_datetime_format(example, dayfirst=first) for first in (False, True)}
-    # Nobody writes the year, then the day, then the month.
-    plausible = [one for one in guesses if one and (one[:2], one[3:5]) != ("%Y", "%d")]
-    return plausible or [*_SHORT, "%d-%b-%y"]
+def _bare(day: str) -> str:
+    """A day, or its format, with spaces between the parts and three letters for a name."""
+    return re.sub("[-/., ]+", " ", re.sub("([A-Za-z]{3})[A-Za-z]+", r"\1", day)).strip()
+
+
+def _refuse_unread(name: str, unread: pd.Series) -> None:
+    if len(unread):
+        raise ConformalError(
+            f"Column {name!r} holds dates, but not in {where(unread.index)}: {unread.iloc[0]!r}. "
+            "Write them all as 2024-05-31, or pass --date-format, as in %d/%m/%Y."
+        )

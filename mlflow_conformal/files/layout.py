@@ -1,19 +1,22 @@
-"""Find the separator, the header and the columns in the first rows of a table."""
+"""Find the header among the first rows of a table, and the wanted columns in it."""
 
-import csv
-import io
+import difflib
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import islice
-from typing import NamedTuple
+from statistics import mode
+from warnings import warn
 
-from mlflow_conformal.core.errors import ConformalError, listing
+import pandas as pd
+
+from mlflow_conformal.core.errors import ConformalError, count, listing
+from mlflow_conformal.files.numbers import NUMBER_GAPS
 from mlflow_conformal.inputs.spelling import tidied
 
-_SEPARATORS = ",;\t|"
-_ROWS = 60
+HEAD_ROWS = 60
+TEXT = pd.StringDtype("pyarrow")
+Rows = Sequence[Sequence[str]]
 
 
 def loosely(name: object) -> str:
@@ -21,61 +24,94 @@ def loosely(name: object) -> str:
     return re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
-def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple[int, int]:
+def _filled(row: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"\s*[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?\s*", cell))
+
+
+def find_header(rows: Rows, wanted: Collection[str]) -> tuple[int, int]:
     """The position of the header among titles and blank rows, and how many wanted names it has."""
-    names, rows = {loosely(name) for name in wanted}, rows[:_ROWS]
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    filled = list(map(_filled, rows))
     if not any(filled):
         raise ConformalError("The file is empty.")
-    usual = Counter(count for count in filled if count).most_common(1)[0][0]
-    hits = [len(names.intersection(map(loosely, row))) for row in rows]
+    # A number may stand in any row, so it does not tell which is the header.
+    names = {loosely(name) for name in wanted if not _is_number(name)}
+    hits, usual = [len(names & set(map(loosely, row))) for row in rows], mode(filter(None, filled))
     # A title has few cells. Of the other rows, the header is the first with most wanted names.
-    full = [place for place, count in enumerate(filled) if 2 * count > usual or hits[place] > 1]
+    full = [place for place, cells in enumerate(filled) if 2 * cells > usual or hits[place] > 1]
     best = max(full, key=lambda place: (hits[place], -place))
     return best, hits[best]
 
 
-class Layout(NamedTuple):
-    """A delimited file's separator, its header, and the lines up to and with the header."""
+def find_table(
+    rows: Rows, wanted: Collection[str], header: bool | None
+) -> tuple[Sequence[str], int]:
+    """The names of the columns, and the position of the first row of data."""
+    place, hits = find_header(rows, wanted)
+    if header is False:
+        width = mode(len(row) for row in rows[place:] if row)
+        place = next(k for k, row in enumerate(rows) if len(row) >= width and _filled(row))
+        _skip_titles(rows[:place])
+        return list(map(str, range(width))), place
+    names, below = rows[place], [row for row in rows[place + 1 :] if _filled(row)]
+    numeric = [
+        k
+        for k in range(len(names))
+        if 2 * sum(_is_number("".join(r[k : k + 1])) for r in below) > len(below)
+    ]
 
-    separator: str
-    header: list[str]
-    lines: int
-
-
-def find_layout(sample: str, wanted: Collection[str]) -> Layout:
-    """The separator under which the header has most wanted names, and rows most often fit it."""
-    ranked = []
-    for separator in _SEPARATORS:
-        reader = csv.reader(
-            io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=separator != "\t"
+    def is_data(row: Sequence[str]) -> bool:
+        return len(row) >= len(names) and all(
+            _is_number(row[k]) or row[k].strip().lower() in NUMBER_GAPS for k in numeric
         )
-        try:
-            rows, lines = zip(
-                *((row, reader.line_num) for row in islice(reader, _ROWS)), strict=True
-            )
-        except (csv.Error, ValueError):
-            continue
-        place, hits = find_header(rows, wanted)
-        header = rows[place]
-        fitting = sum(len(row) == len(header) for row in rows[place:])
-        ranked.append(
-            ((hits, len(header) > 1, fitting, len(header)), Layout(separator, header, lines[place]))
+
+    if stray := [row for row in rows[:place] if 2 * _filled(row) > len(names) and is_data(row)]:
+        raise ConformalError(
+            f"A row of data stands above the header: {listing(stray[0])}. Move or remove it."
         )
-    if not ranked:
-        raise ConformalError("The file is empty, or is not a table of text.")
-    return max(ranked, key=lambda pair: pair[0])[1]
+    numbers = [cell for cell in names if _is_number(cell)]
+    if numbers and is_data(names) and not (header or hits or _are_numbered(numbers)):
+        raise ConformalError(
+            f"The file has no header: its first row is {listing(names)}. Pass --no-header, which "
+            f"names the columns 0 to {len(names) - 1}, or --header if these are their names."
+        )
+    _skip_titles(rows[:place])
+    return names, place + 1
 
 
-def name_columns(header: Sequence[str], wanted: Collection[str]) -> dict[int, str]:
+def _are_numbered(names: Sequence[str]) -> bool:
+    """Whether columns are named by consecutive numbers, such as positions or years."""
+    first = int(names[0]) if names[0].isdecimal() else 0
+    consecutive = list(names) == list(map(str, range(first, first + len(names))))
+    return consecutive and (len(names) > 2 or (len(names) == 2 and (first == 0 or first > 1900)))
+
+
+def _skip_titles(rows: Rows) -> None:
+    if titles := [" ".join(row).strip() for row in rows if _filled(row)]:
+        warn(f"Skipped {count(len(titles))} above the table: {listing(titles, 3)}.", stacklevel=1)
+
+
+def name_columns(
+    header: Sequence[str], required: Sequence[str], also: Collection[str]
+) -> dict[int, str]:
     """Each column's name by position, spelt as wanted. Unnamed ones hold row numbers or nothing."""
-    spellings = {loosely(name): name for name in wanted if name not in header}
-    names = {}
+    wanted, names = {*required, *also}, {}
+    spellings = {loosely(name): name for name in wanted.difference(header)}
     for place, raw in enumerate(header):
         name = raw if raw in wanted else spellings.get(loosely(raw), tidied(raw))
         if name in wanted or not re.fullmatch(r"|Unnamed: \d+", name):
             names[place] = name
-    repeated = [name for name, times in Counter(names.values()).items() if times > 1]
-    if repeated:
+    found = Counter(names.values())
+    if missing := [name for name in dict.fromkeys(required) if name not in found]:
+        spare = {loosely(name): name for name in found if name not in wanted}
+        nearest = difflib.get_close_matches(loosely(missing[0]), spare, n=1)
+        hint = f" Did you mean {spare[nearest[0]]!r}?" if nearest else ""
+        if missing[0].isdecimal():
+            hint = " With --no-header, the columns are numbered from 0."
+        raise ConformalError(f"It lacks {count(len(missing), 'column')}: {listing(missing)}.{hint}")
+    if repeated := [name for name, times in found.items() if times > 1]:
         raise ConformalError(f"Several columns are named {listing(repeated)}. Rename or drop one.")
     return names

@@ -1,23 +1,30 @@
 """Read numbers with decimal commas, thousands marks and currency signs, without guessing."""
 
+import re
 from contextlib import suppress
 
 import pandas as pd
 import pyarrow as pa
 from pyarrow import compute
 
-from mlflow_conformal.core.errors import ConformalError, count, listing
+from mlflow_conformal.core.errors import ConformalError, listing
+from mlflow_conformal.files.rows import where
 from mlflow_conformal.inputs.spelling import GAP_WORDS
 
-_GAPS = {word.lower() for word in GAP_WORDS} | {"?", "-", "–", "—", ".", "n.a."}
+NUMBER_GAPS = {word.lower() for word in GAP_WORDS} | {"?", "-", "–", "—", ".", "n.a.", r"\n"}
 _NUMBER = {
     ".": r"[+-]?((([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?|[iI]nf)",
     ",": r"[+-]?((([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d*)?|,\d+)([eE][+-]?\d+)?|[iI]nf)",
 }
 _WHOLE_OR_THOUSANDS = r"[+-]?([1-9]\d{0,2}\.\d{3}|\d+)"
-_CURRENCY = "[$€£¥] ?| ?[$€£¥]$"
+_CURRENCY = r"[A-Z]{0,2}[$£¥฿₠-⃀]|\b(?:USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|[SND][EOK]K|kr|zł)\b"
 _SPACED = r"[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?"
-_DECORATED = r"([+-]?[\d.,]+( ?%| [^\s\d]{1,4})|\([\d.,]+\)|[+-]?\d*[.,]\d+)"
+# Numbers with a unit or in brackets, and numbers with the other decimal mark.
+_DECORATED = (
+    r"([+-]?[\d.,]+( ?%|°.?| [^\s\d]{1,4})|\([\d.,]+\)"
+    r"|([A-Z]{3} ?|[^\s\d]{1,3} |[$£¥฿₠-⃀])?[+-]?\d*[.,]\d+([a-zµ²³/]{2,4}|[gms])?)"
+)
+_BAND = r"([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or )?more))"
 _GLANCE = 200
 
 
@@ -48,13 +55,15 @@ class NumberReader:
         plain = self._plain(cells.mask(cells.isin(GAP_WORDS)))
         if plain is not None:
             return plain
-        cells = cells.mask(cells.str.lower().isin(_GAPS))
+        cells = cells.mask(cells.str.lower().isin(NUMBER_GAPS))
         glance = cells.dropna().head(_GLANCE)
         if not wanted and len(glance) and not glance.str.contains(r"\d").any():
             return None
-        tidy = (
-            normalised(cells, "NFKC").str.replace("−", "-").str.replace(_CURRENCY, "", regex=True)
-        )
+        tidy = normalised(cells, "NFKC").str.replace("−", "-")
+        priced = tidy[tidy.str.contains(_CURRENCY, na=False)]
+        if len(priced) and (sign := re.search(_CURRENCY, priced.iloc[0])):  # One sign a column.
+            mark = re.escape(sign[0])
+            tidy = tidy.str.replace(f"^([+-]?){mark} ?| ?{mark}$", r"\1", regex=True)
         spaced = tidy.str.fullmatch(_SPACED).fillna(False)
         tidy = tidy.mask(spaced, tidy.str.replace("[ '’]", "", regex=True))
         fits = {
@@ -103,12 +112,13 @@ def _refuse_strays(name: str, cells: pd.Series, fits: pd.Series, wanted: bool) -
     strays, numbers = cells[~fits], cells[fits].dropna()
     words = strays[~strays.str.fullmatch(_DECORATED)]
     few_words = words.nunique() <= 3 and len(words) < len(numbers) and numbers.nunique() > 10
+    if not wanted and numbers.nunique() <= 10 and strays.str.fullmatch(_BAND).all():
+        return  # Levels, such as 1, 2, 3 and 4+.
     if wanted or few_words or len(words) <= 0.1 * (len(strays) + len(numbers)):
-        remedy = "" if wanted else f", or pass --text {name!r} if the column holds codes"
+        remedy = "" if wanted else f", or pass --text {name!r} to read the column as text"
         raise ConformalError(
-            f"Column {name!r} holds numbers, but not in {count(len(strays))}: "
-            f"{listing(strays.unique(), 3)}, first in data row {strays.index[0] + 1}. "
-            f"Correct or empty those cells{remedy}."
+            f"Column {name!r} holds numbers, but not in {where(strays.index)}: "
+            f"{listing(strays.unique(), 3)}. Write plain numbers or nothing there{remedy}."
         )
 
 

@@ -1,0 +1,148 @@
+"""Split delimited text into cells, under the number of the line on which each row starts."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice, tee
+from typing import Any, TextIO
+
+import pandas as pd
+import pyarrow as pa
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
+
+from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.files.layout import HEAD_ROWS, TEXT, find_header, find_table
+from mlflow_conformal.files.rows import DECORATION
+
+_BLOCK = 2**22
+_LONGEST_CELL = 2**24
+
+
+class Delimited:
+    """An open file. Its separator is the one that shows most wanted names and the evenest rows."""
+
+    def __init__(
+        self, text: TextIO, wanted: Collection[str], separator: str | None, quotes: bool
+    ) -> None:
+        self._text, self._wanted, self._quotes = text, wanted, quotes
+        self._head, self._line = list(islice(text, HEAD_ROWS)), 1
+        if "\0" in "".join(self._head[:2]):
+            raise ConformalError("It is not text, or it needs --encoding, such as utf-16-le.")
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        self.separator = separator or max(",;\t| ", key=self._merit)
+
+    def _merit(self, separator: str) -> tuple[int, bool, int, int]:
+        rows = list(self._split(self._head, separator, padded=separator != "\t"))
+        place, hits = find_header(rows, self._wanted)
+        widths = [len(row) for row in rows[place:] if row]
+        if separator == " ":  # A last resort, since spaces also separate words.
+            return hits, widths[0] > 1 and len(set(widths[1:])) == 1, 0, 0
+        return hits, widths[0] > 1, widths.count(widths[0]), widths[0]
+
+    def read(self, has_header: bool | None) -> tuple[Sequence[str], Iterator[pd.DataFrame]]:
+        """The names of the columns, and at least one block of rows."""
+        rows, lines = zip(*self._records(self._head), strict=True)
+        header, start = find_table(rows, self._wanted, has_header)
+        # R's write.table gives its quoted row names no heading.
+        body = list(zip(rows, lines, strict=True))[start:]
+        if body and all(
+            len(row) == len(header) + 1 and row[-1] and raw[0][0] == '"' for row, raw in body
+        ):
+            header = ["", *header]
+        self._line += sum(map(len, lines[:start]))
+        return header, self._blocks(list(chain(*lines[start:])), len(header))
+
+    def _blocks(self, lines: list[str], width: int) -> Iterator[pd.DataFrame]:
+        lines += self._text.readlines(_BLOCK)
+        while True:
+            cells = self._quickly(lines, width)
+            yield (self._carefully(lines, width) if cells is None else cells).rename_axis("line")
+            if not (lines := self._text.readlines(_BLOCK)):
+                return
+
+    def _quickly(self, lines: list[str], width: int) -> pd.DataFrame | None:
+        """The usual case, in which each line is one whole row."""
+        names, text = list(map(str, range(width))), "".join(lines)
+        if self._is_padded(text):
+            return None
+        with suppress(pa.ArrowInvalid):
+            # A quote that is left open swallows the added last row, and so shows.
+            ending = "\n" * (not text.endswith("\n")) + self.separator.join(names)
+            table = read_csv(
+                pa.py_buffer((text + ending).encode()),
+                ReadOptions(use_threads=False, column_names=names),
+                ParseOptions(
+                    delimiter=self.separator,
+                    quote_char=self._quotes and '"',
+                    ignore_empty_lines=False,
+                ),
+                ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+            if len(table) == len(lines) + 1:
+                self._line += len(lines)
+                cells = table[:-1].to_pandas(types_mapper={pa.string(): TEXT}.get)
+                return cells.set_axis(range(self._line - len(lines), self._line))
+        return None
+
+    def _carefully(self, lines: list[str], width: int) -> pd.DataFrame:
+        rows, line = {}, self._line
+        for cells, raw in self._records(lines):
+            if len(cells) != width and not (
+                (len(cells) > width and not "".join(cells[width:]).strip())
+                or all(re.fullmatch(DECORATION, cell) for cell in cells)
+            ):
+                raise ConformalError(
+                    f"Line {line} has {count(len(cells), 'cell')} where the header has {width}: "
+                    f"{raw[0].strip()[:80]!r}. Correct or remove it, or pass --separator if that "
+                    f"is not {self.separator!r}."
+                )
+            rows[line] = cells[:width] + [""] * (width - len(cells))
+            line += len(raw)
+        self._line = line
+        return pd.DataFrame(list(rows.values()), list(rows), range(width), TEXT)
+
+    def _records(self, block: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+        """The cells and lines of each row that starts in the block. The last may end after it."""
+        (lines, copies), padded = tee(chain(block, self._text)), self._is_padded("".join(block))
+        rows, taken = self._split(lines, self.separator, padded), 0
+        while taken < len(block):
+            try:
+                cells, raw = next(rows), list(islice(copies, rows.line_num - taken))
+                if len(raw) > 1 or (taken + 1 == len(block) and raw[0].count('"') % 2):
+                    self._refuse_stray_quotes(cells, raw, padded)
+            except csv.Error:
+                raise ConformalError(
+                    f"A quote in line {self._line + taken} is not closed where its cell ends. "
+                    "Remove it, or pass --no-quotes if the file does not quote its cells."
+                ) from None
+            taken += len(raw)
+            yield cells, raw
+
+    def _refuse_stray_quotes(self, cells: list[str], raw: list[str], padded: bool) -> None:
+        """Raise for quotes that do not pair up, or that pair up around rows, as ditto marks do."""
+        list(
+            self._split(
+                [re.sub('" +(?=[,;|]|$)', '"', one) for one in raw], self.separator, padded, True
+            )
+        )
+        for cell in cells:
+            expected = len(re.findall("[\r\n]+", cell)) * (len(cells) - 1)
+            prose = self.separator == "," and 2 * len(re.findall(r"\w,\s", cell)) >= expected
+            if 0 < expected == cell.count(self.separator) and (padded or not prose):
+                raise csv.Error
+
+    def _is_padded(self, text: str) -> bool:
+        """Whether spaces before a cell must be skipped, to find its quote or its start."""
+        quote = re.escape(self.separator) + ' +"'
+        return self.separator == " " or (' "' in text and bool(re.search(quote, text)))
+
+    def _split(
+        self, lines: Iterable[str], separator: str, padded: bool, strict: bool = False
+    ) -> Any:
+        if separator == " ":
+            lines = (line.expandtabs(1).strip() + "\n" for line in lines)
+        quoting = csv.QUOTE_MINIMAL if self._quotes else csv.QUOTE_NONE
+        return csv.reader(
+            lines, delimiter=separator, quoting=quoting, skipinitialspace=padded, strict=strict
+        )
