@@ -108,7 +108,7 @@ def _plain(cells: pd.Series) -> pd.Series:
 def _known_text(raw: pd.Series, known: ColumnType) -> pd.Series:
     """Text as calibration spelt it: ``NA`` is a gap unless it was a value there."""
     cells, texts = normalised(raw, "NFC").str.strip(), known.known_texts
-    gaps = cells.isin(_GAPS - texts)
+    gaps = cells.isin((_GAPS if known.gap else GAP_WORDS) - texts)
     if known.padding is None:
         return _plain(raw.mask(gaps))
     before, after = known.padding

@@ -7,8 +7,10 @@ from contextlib import suppress
 from itertools import chain, islice, tee
 from typing import Any, TextIO
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyarrow import compute
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from mlflow_conformal.core.errors import ConformalError, count
@@ -54,53 +56,57 @@ class Delimited:
         return header, self._blocks(list(chain(*lines[start:])), len(header))
 
     def _blocks(self, lines: list[str], width: int) -> Iterator[pd.DataFrame]:
-        lines += self._text.readlines(_BLOCK)
+        names = list(map(str, range(width)))
         while True:
-            cells = self._quickly(lines, width)
-            yield (self._carefully(lines, width) if cells is None else cells).rename_axis("line")
-            if not (lines := self._text.readlines(_BLOCK)):
+            lines += self._text.readlines(_BLOCK)
+            table, spans = self._quickly(lines, names) or self._carefully(lines, names)
+            starts = self._line + np.cumsum([0, *spans])
+            cells = table.to_pandas(types_mapper={pa.string(): TEXT}.get)
+            yield cells.set_axis(pd.Index(starts[:-1], name="line"))
+            self._line, lines = starts[-1], self._text.readlines(1)
+            if not lines:
                 return
 
-    def _quickly(self, lines: list[str], width: int) -> pd.DataFrame | None:
-        """The usual case, in which each line is one whole row."""
-        names, text = list(map(str, range(width))), "".join(lines)
+    def _quickly(self, lines: list[str], names: list[str]) -> tuple[pa.Table, list[int]] | None:
+        """The rows and the lines that each spans, unless the block is in any way irregular."""
+        text = "".join(lines)
         if self._is_padded(text):
             return None
-        with suppress(pa.ArrowInvalid):
-            # A quote that is left open swallows the added last row, and so shows.
-            ending = "\n" * (not text.endswith("\n")) + self.separator.join(names)
+        # Arrow accepts a quote that is left open. It then swallows this added row, and so shows.
+        text += "\n" * (not text.endswith("\n")) + self.separator.join(names)
+        with suppress(pa.ArrowInvalid, csv.Error):
             table = read_csv(
-                pa.py_buffer((text + ending).encode()),
+                pa.py_buffer(text.encode()),
                 ReadOptions(use_threads=False, column_names=names),
                 ParseOptions(
                     delimiter=self.separator,
                     quote_char=self._quotes and '"',
+                    newlines_in_values=True,
                     ignore_empty_lines=False,
                 ),
                 ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-            )
-            if len(table) == len(lines) + 1:
-                self._line += len(lines)
-                cells = table[:-1].to_pandas(types_mapper={pa.string(): TEXT}.get)
-                return cells.set_axis(range(self._line - len(lines), self._line))
+            )[:-1]
+            spans = np.ones(len(table), int)
+            for column in table.columns if len(table) < len(lines) else ():
+                spans += compute.count_substring(column, "\n").to_numpy()
+            for end, span in zip(spans.cumsum()[spans > 1], spans[spans > 1], strict=True):
+                self._refuse_stray_quotes(lines[end - span : end], padded=False)
+            return (table, spans.tolist()) if spans.sum() == len(lines) else None
         return None
 
-    def _carefully(self, lines: list[str], width: int) -> pd.DataFrame:
-        rows, line = {}, self._line
+    def _carefully(self, lines: list[str], names: list[str]) -> tuple[pa.Table, list[int]]:
+        rows, spans, width = list[str](), list[int](), len(names)
         for cells, raw in self._records(lines):
-            if len(cells) != width and not (
-                (len(cells) > width and not "".join(cells[width:]).strip())
-                or all(re.fullmatch(DECORATION, cell) for cell in cells)
-            ):
+            spare = len(cells) > width and not "".join(cells[width:]).strip()
+            if len(cells) != width and not spare and not all(map(DECORATION.fullmatch, cells)):
                 raise ConformalError(
-                    f"Line {line} has {count(len(cells), 'cell')} where the header has {width}: "
-                    f"{raw[0].strip()[:80]!r}. Correct or remove it, or pass --separator if that "
-                    f"is not {self.separator!r}."
+                    f"Line {self._line + sum(spans)} has {count(len(cells), 'cell')} where the "
+                    f"header has {width}: {raw[0].strip()[:80]!r}. Correct or remove it, or pass "
+                    f"--separator if that is not {self.separator!r}."
                 )
-            rows[line] = cells[:width] + [""] * (width - len(cells))
-            line += len(raw)
-        self._line = line
-        return pd.DataFrame(list(rows.values()), list(rows), range(width), TEXT)
+            rows += cells[:width] + [""] * (width - len(cells))
+            spans.append(len(raw))
+        return pa.table([pa.array(rows[k::width], pa.string()) for k in range(width)], names), spans
 
     def _records(self, block: list[str]) -> Iterator[tuple[list[str], list[str]]]:
         """The cells and lines of each row that starts in the block. The last may end after it."""
@@ -110,7 +116,7 @@ class Delimited:
             try:
                 cells, raw = next(rows), list(islice(copies, rows.line_num - taken))
                 if len(raw) > 1 or (taken + 1 == len(block) and raw[0].count('"') % 2):
-                    self._refuse_stray_quotes(cells, raw, padded)
+                    self._refuse_stray_quotes(raw, padded)
             except csv.Error:
                 raise ConformalError(
                     f"A quote in line {self._line + taken} is not closed where its cell ends. "
@@ -119,13 +125,10 @@ class Delimited:
             taken += len(raw)
             yield cells, raw
 
-    def _refuse_stray_quotes(self, cells: list[str], raw: list[str], padded: bool) -> None:
+    def _refuse_stray_quotes(self, raw: list[str], padded: bool) -> None:
         """Raise for quotes that do not pair up, or that pair up around rows, as ditto marks do."""
-        list(
-            self._split(
-                [re.sub('" +(?=[,;|]|$)', '"', one) for one in raw], self.separator, padded, True
-            )
-        )
+        tight = [re.sub(r'" +(?=[,;|\t\r\n])', '"', line) for line in raw]
+        cells = next(self._split(tight, self.separator, padded, strict=True))
         for cell in cells:
             expected = len(re.findall("[\r\n]+", cell)) * (len(cells) - 1)
             prose = self.separator == "," and 2 * len(re.findall(r"\w,\s", cell)) >= expected
@@ -142,7 +145,7 @@ class Delimited:
     ) -> Any:
         if separator == " ":
             lines = (line.expandtabs(1).strip() + "\n" for line in lines)
-        quoting = csv.QUOTE_MINIMAL if self._quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self._quotes else csv.QUOTE_NONE
         return csv.reader(
             lines, delimiter=separator, quoting=quoting, skipinitialspace=padded, strict=strict
         )

@@ -10,7 +10,7 @@ import pandas as pd
 from mlflow_conformal.core.errors import ConformalError, count
 
 # Empty cells, and what database clients print: a rule under the header, and "(150 rows)".
-DECORATION = r"[\s\x1a]*(--[-+]*|\(\d+ rows?( \w+)?\))?\s*"
+DECORATION = re.compile(r"[\s\x1a]*(--[-+]*|\(\d+ rows?( \w+)?\))?\s*")
 _TOTAL = r"(Grand |GRAND )?(Totals?|TOTALS?|(?<= )total):?"
 _SUM = r"(?i)|.*\b(totals?|totale|totaal|suma?|summe|gesamt\w*)\b.*"
 
@@ -24,7 +24,7 @@ def data_rows(blocks: Iterable[pd.DataFrame], header: Sequence[str]) -> Iterator
     """Blocks of text without their empty rows and repeated headers. Totals are refused."""
     skipped, last = [], None
     for cells in blocks:
-        idle = _rows_with(cells, lambda column, _: column.str.fullmatch(DECORATION))
+        idle = _rows_with(cells, lambda column, _: column.str.fullmatch(DECORATION.pattern))
         if len(header) > 1 and not "".join(header).isdecimal():  # Else it may well be a row.
             idle = idle.union(_rows_with(cells, lambda column, place: column == header[place]))
         if len(idle):

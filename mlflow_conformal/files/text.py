@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import pyarrow as pa
 
@@ -16,7 +16,7 @@ from mlflow_conformal.core.errors import ConformalError
 def opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """The text in the stated encoding; or else in UTF-8, or UTF-16 if it has that mark."""
 
-    def stream() -> io.BufferedIOBase:
+    def stream() -> Any:
         return pa.input_stream(path, "gzip" if path.suffix.lower() == ".gz" else None, 2**16)
 
     with stream() as start:

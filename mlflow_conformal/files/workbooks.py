@@ -4,6 +4,7 @@ import re
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -29,7 +30,7 @@ class Sheet:
                 f"Its sheets with cells are {listing(names, 12) or 'none'}. Name one with --sheet."
             )
         self._path, self._sheet = path, sheets[name or names[0]]
-        self._rows = self._sheet.to_python(skip_empty_area=False, preserve_errors=True)
+        self._rows: Any = self._sheet.to_python(skip_empty_area=False, preserve_errors=True)
         self.cells = pd.DataFrame(
             [list(map(_as_text, row)) for row in self._rows],
             pd.RangeIndex(1, len(self._rows) + 1, name="row"),
