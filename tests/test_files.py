@@ -48,6 +48,7 @@ VARIANTS = {
     "blank rows.csv": TEXT.replace("\n", "\n\n  \n").encode(),
     "case.csv": TEXT.replace("Lot Area,price", " lot_area , PRICE").encode(),
     "spaces.csv": EUROPEAN.replace(";", " ; ").encode(),
+    "spaces outside quotes.csv": re.sub(',(?![" ])', ", ", TEXT).encode(),
     "index.csv": CLEAN.to_csv().encode(),
     "trailing.csv": TEXT.replace("\n", ",\n").encode(),
     "quoted.csv": CLEAN.to_csv(index=False, quoting=1, decimal=",").encode(),
@@ -120,7 +121,7 @@ def test_excel(tmp_path):
         ("a,a\n1,2\n", "Several columns are named 'a'"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "Line 3 has 3 cells where the header has 2: '3,4,5'"),
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "Line 3 has 2 cells"),
-        ("1,2\nx,y\n3,4\n", "no header"),
+        ("0,1\n1,1\n0,0\n", "no header"),
         ("a,b\n16.4°C,1\n17°C,2\n", "'16.4°C'"),
         ("a,b\nPLN 16.40,1\nPLN 3.10,2\n", "'PLN 16.40'"),
         ("a,b\n$16.40,1\n€3.10,2\n", "'€3.10'"),
@@ -333,9 +334,9 @@ def test_empty_rows_are_counted(read, tmp_path):
 )
 def test_rows_without_a_target(read, content, name, place):
     with pytest.raises(mc.ConformalError, match=f"1 row, first in {place}.* --skip-unlabelled"):
-        read(content, name, target="y")
+        read(content, name, targets=["y"])
     with pytest.warns(UserWarning, match=f"1 row, first in {place}"):
-        table = read(content, name, target="y", skip_unlabelled=True)
+        table = read(content, name, targets=["y"], skip_unlabelled=True)
     assert table.equals(pd.DataFrame({"x": [1, 3], "y": [0, 1]}))
 
 
@@ -379,3 +380,25 @@ def test_cells_of_a_workbook_that_only_seem_empty(tmp_path, change, message):
 def test_a_missing_column_gets_the_nearest_name_or_none(read, name, ending):
     with pytest.raises(mc.ConformalError, match=re.escape(ending) + "$"):
         read(rows(","), required=[name])
+
+
+def test_the_label_na_is_a_class_unless_rows_without_a_label_are_skipped(read):
+    content, options = "y\nEU\nNA\nNone\n", {"types": kinds("y", "label"), "targets": ["y"]}
+    with pytest.warns(UserWarning, match="NA or NULL in 1 row, first in line 3"):
+        assert read(content, **options)["y"].tolist() == ["EU", "NA", "None"]
+    with pytest.warns(UserWarning, match="are skipped"):
+        assert read(content, skip_unlabelled=True, **options)["y"].tolist() == ["EU", "None"]
+
+
+@pytest.mark.parametrize(
+    "times", [["10:00", "22:30:05"], ["10 AM", "11 PM"], ["9.30 am", "1.15 pm"]]
+)
+def test_times_of_day_are_text(read, times):
+    assert read("\n".join(["start", *times]), required=["start"])["start"].tolist() == times
+
+
+def test_spaces_separate_columns_but_not_words(read):
+    assert read("a b\n1  2.5\n3 4.5\n").to_dict("list") == {"a": [1, 3], "b": [2.5, 4.5]}
+    assert read("text\nhello world\ngood day\n")["text"].tolist() == ["hello world", "good day"]
+    cars = read('18.0   8\t"ford torino"\n15.0   6\t"buick"\n', header=False)
+    assert cars.to_numpy().tolist() == [[18, 8, "ford torino"], [15, 6, "buick"]]

@@ -121,7 +121,8 @@ def _known_text(raw: pd.Series, known: ColumnType) -> pd.Series:
 def _usual_spelling(raw: pd.Series, cells: pd.Series) -> pd.Series:
     """Spell each value with the spaces that it mostly has, unless every value has some."""
     padded = (raw != cells)[cells.notna()]
-    if padded.all() or not padded.any():
+    # A cell that holds a separator was quoted, and may lack the space that follows separators.
+    if not padded.any() or (padded | cells.dropna().str.contains("[,;|]")).all():
         return cells
     usual = {text.strip(): text for text in raw[cells.notna()].value_counts(ascending=True).index}
     return cells.map(usual)

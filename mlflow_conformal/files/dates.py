@@ -78,5 +78,5 @@ def _refuse_unread(name: str, unread: pd.Series) -> None:
     if len(unread):
         raise ConformalError(
             f"Column {name!r} holds dates, but not in {where(unread.index)}: {unread.iloc[0]!r}. "
-            "Write them all as 2024-05-31, or pass --date-format, as in %d/%m/%Y."
+            "Write them all as 2024-05-31, or pass --date-format, as in '%d/%m/%Y %H.%M'."
         )

@@ -19,6 +19,8 @@ from mlflow_conformal.files.rows import DECORATION
 
 _BLOCK = 2**22
 _LONGEST_CELL = 2**24
+# A line with a digit and no other separator. It may have a tab if spaces align its numbers.
+_SPACED = re.compile(r"(?!.*[,;|])((?!.*\t).*\d|.*\d  +\d)")
 
 
 class Delimited:
@@ -29,7 +31,7 @@ class Delimited:
     ) -> None:
         self._text, self._wanted, self._quotes = text, wanted, quotes
         self._head, self._line = list(islice(text, HEAD_ROWS)), 1
-        if "\0" in "".join(self._head[:2]):
+        if "\0" in "".join(self._head[:1]):
             raise ConformalError("It is not text, or it needs --encoding, such as utf-16-le.")
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         self.separator = separator or max(",;\t| ", key=self._merit)
@@ -38,8 +40,11 @@ class Delimited:
         rows = list(self._split(self._head, separator, padded=separator != "\t"))
         place, hits = find_header(rows, self._wanted)
         widths = [len(row) for row in rows[place:] if row]
-        if separator == " ":  # A last resort, since spaces also separate words.
-            return hits, widths[0] > 1 and len(set(widths[1:])) == 1, 0, 0
+        # Spaces also separate words, so they need more evidence.
+        even = set(widths[1:]) in ({widths[0]}, {widths[0] + 1})
+        last = "".join(self._head).strip().splitlines()[-1]
+        if separator == " " and not (even and _SPACED.match(last)):
+            return hits, False, 0, 0
         return hits, widths[0] > 1, widths.count(widths[0]), widths[0]
 
     def read(self, has_header: bool | None) -> tuple[Sequence[str], Iterator[pd.DataFrame]]:

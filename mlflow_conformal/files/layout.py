@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from statistics import mode
 from warnings import warn
 
+import numpy as np
 import pandas as pd
 
 from mlflow_conformal.core.errors import ConformalError, count, listing
@@ -73,7 +74,7 @@ def find_table(
             f"A row of data stands above the header: {listing(stray[0])}. Move or remove it."
         )
     numbers = [cell for cell in names if _is_number(cell)]
-    if numbers and is_data(names) and not (header or hits or _are_numbered(numbers)):
+    if numbers and is_data(names) and not (header or hits or _are_numbered(numbers, below)):
         raise ConformalError(
             f"The file has no header: its first row is {listing(names)}. Pass --no-header, which "
             f"names the columns 0 to {len(names) - 1}, or --header if these are their names."
@@ -82,11 +83,15 @@ def find_table(
     return names, place + 1
 
 
-def _are_numbered(names: Sequence[str]) -> bool:
-    """Whether columns are named by consecutive numbers, such as positions or years."""
-    first = int(names[0]) if names[0].isdecimal() else 0
-    consecutive = list(names) == list(map(str, range(first, first + len(names))))
-    return consecutive and (len(names) > 2 or (len(names) == 2 and (first == 0 or first > 1900)))
+def _are_numbered(names: Sequence[str], below: Rows) -> bool:
+    """Whether these numbers name columns: as years, in even steps, or as positions over floats."""
+    numbers = pd.to_numeric(list(names), errors="coerce")
+    steps = np.diff(numbers)
+    if len(names) > 1 and (steps > 0).all() and numbers[0] > 1900 and numbers[-1] < 2100:
+        return True
+    floats = any("." in cell for row in below[:1] for cell in row)
+    even = len(names) > 4 and steps[0] > 0 and np.allclose(steps, steps[0])
+    return even or (floats and list(names) == list(map(str, range(len(names)))))
 
 
 def _skip_titles(rows: Rows) -> None:

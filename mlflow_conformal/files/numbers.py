@@ -17,7 +17,9 @@ _NUMBER = {
     ",": r"[+-]?((([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d*)?|,\d+)([eE][+-]?\d+)?|[iI]nf)",
 }
 _WHOLE_OR_THOUSANDS = r"[+-]?([1-9]\d{0,2}\.\d{3}|\d+)"
-_CURRENCY = r"[A-Z]{0,2}[$£¥฿₠-⃀]|\b(?:USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|[SND][EOK]K|kr|zł)\b"
+_CURRENCY = (
+    r"[A-Z]{0,2}[$¢£¥฿円元₠-⃀]|\b(?:USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|[SND][EOK]K|kr|zł)\b"
+)
 _SPACED = r"[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?"
 # Numbers with a unit or in brackets, and numbers with the other decimal mark.
 _DECORATED = (
@@ -25,6 +27,7 @@ _DECORATED = (
     r"|([A-Z]{3} ?|[^\s\d]{1,3} |[$£¥฿₠-⃀])?[+-]?\d*[.,]\d+([a-zµ²³/]{2,4}|[gms])?)"
 )
 _BAND = r"([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or )?more))"
+_HOUR = r"[\d.]+ ?[AaPp][Mm]"
 _GLANCE = 200
 
 
@@ -110,7 +113,7 @@ class NumberReader:
 def _refuse_strays(name: str, cells: pd.Series, fits: pd.Series, wanted: bool) -> None:
     """Raise if the column is plainly meant for numbers, which as text it would no longer be."""
     strays, numbers = cells[~fits], cells[fits].dropna()
-    words = strays[~strays.str.fullmatch(_DECORATED)]
+    words = strays[~strays.str.fullmatch(_DECORATED) | strays.str.fullmatch(_HOUR)]
     few_words = words.nunique() <= 3 and len(words) < len(numbers) and numbers.nunique() > 10
     if not wanted and numbers.nunique() <= 10 and strays.str.fullmatch(_BAND).all():
         return  # Levels, such as 1, 2, 3 and 4+.

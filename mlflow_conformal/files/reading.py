@@ -1,13 +1,11 @@
 """One reader for delimited text, Parquet, JSON and Excel files."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
-from warnings import warn
+from typing import Any
 
 import pandas as pd
 from pyarrow import parquet
@@ -16,9 +14,10 @@ from mlflow_conformal.core.errors import ConformalError, as_conformal_error
 from mlflow_conformal.files.cells import ColumnParser
 from mlflow_conformal.files.dates import DateReader
 from mlflow_conformal.files.delimited import Delimited
-from mlflow_conformal.files.layout import HEAD_ROWS, TEXT, find_table, name_columns
+from mlflow_conformal.files.layout import HEAD_ROWS, find_table, name_columns
 from mlflow_conformal.files.numbers import NumberReader
-from mlflow_conformal.files.rows import data_rows, where
+from mlflow_conformal.files.objects import json_objects, json_text
+from mlflow_conformal.files.rows import data_rows, unlabelled
 from mlflow_conformal.files.text import opened
 from mlflow_conformal.files.workbooks import Sheet
 from mlflow_conformal.inputs.columns import ColumnType
@@ -27,7 +26,6 @@ _CHUNK_ROWS = 50_000
 # Prefixes the name of an untouched copy of a column.
 COPY = "\0"
 TYPED_FORMATS = ("parquet", "jsonl")
-_JSON = "Write one JSON object for each row: a line each, or all in one array."
 
 
 def format_of(path: Path) -> tuple[str, str | None]:
@@ -59,8 +57,8 @@ class Reader:
         Columns to give a second time as the file has them, under ``COPY + name``.
     only_required
         Leave the other columns out, so that a fault in them does not matter.
-    target, skip_unlabelled
-        The label column, and whether to skip the rows in which it is empty or to refuse them.
+    targets, skip_unlabelled
+        The label columns, and whether to skip the rows that lack a label or to refuse them.
     """
 
     required: Sequence[str] = ()
@@ -76,7 +74,7 @@ class Reader:
     also: Sequence[str] = ()
     copied: Sequence[str] = ()
     only_required: bool = False
-    target: str | None = None
+    targets: Sequence[str] = ()
     skip_unlabelled: bool = False
 
     def read(self, path: Path) -> pd.DataFrame:
@@ -86,13 +84,9 @@ class Reader:
             if raw.empty:
                 raise ConformalError("It has a header but no rows.")
             table = parse(raw)
-            if self.target and (missing := table[self.target].isna()).any():
-                fault = f"target {self.target!r} is missing in {where(table.index[missing])}"
-                if missing.all() or not self.skip_unlabelled:
-                    remedy = "" if missing.all() else " Pass --skip-unlabelled to skip those rows."
-                    raise ConformalError(f"The {fault}.{remedy}")
-                warn(f"The {fault}. Those rows are skipped.", stacklevel=1)
-                table = parse(raw[~missing]).infer_objects()
+            labels = table[list(self.targets)]
+            if (skipped := unlabelled(labels, self.types, self.skip_unlabelled)).any():
+                table = parse(raw[~skipped]).infer_objects()  # Whole labels are whole again.
         return table.reset_index(drop=True)
 
     def chunks(self, path: Path) -> Iterator[pd.DataFrame]:
@@ -110,7 +104,7 @@ class Reader:
         def parse(chunk: pd.DataFrame) -> pd.DataFrame:
             copies = {COPY + name: chunk[name] for name in self.copied}
             if kind == "jsonl":  # Its cells are Python's, until now.
-                copies = {name: _json_text(column) for name, column in copies.items()}
+                copies = {name: json_text(column) for name, column in copies.items()}
                 chunk = pd.DataFrame(chunk.to_dict("list"), chunk.index)
             typed = parser.touch_up(chunk) if kind in TYPED_FORMATS else parser.type(chunk)
             return typed.assign(**copies)
@@ -173,10 +167,8 @@ class Reader:
     def _json(self, path: Path) -> Iterator[pd.DataFrame]:
         names: dict[str, str] = {}
         with opened(path, self.encoding) as text:
-            objects = _json_objects(text)
+            objects = json_objects(text)
             while records := list(islice(objects, _CHUNK_ROWS)):
-                if not all(isinstance(record, dict) for record in records):
-                    raise ConformalError(f"It holds something other than objects. {_JSON}")
                 chunk = pd.DataFrame(records, dtype=object)
                 header = list(dict.fromkeys([*names, *chunk.columns]))
                 names = {header[place]: name for place, name in self._names(header).items()}
@@ -190,27 +182,3 @@ def _numbered(chunks: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
     for chunk in chunks:
         yield chunk.set_axis(pd.RangeIndex(start, start + len(chunk), name="row"))
         start += len(chunk)
-
-
-def _json_objects(text: TextIO) -> Iterator[Any]:
-    """The items of one array, or else the value on each line."""
-    for number, line in enumerate(text, 1):
-        try:
-            if line.lstrip().startswith("["):
-                yield from json.loads(line + text.read())
-            elif line.strip():
-                record = json.loads(line)
-                nested = isinstance(record, dict) and number == 1 and not line.endswith("\n")
-                if nested and all(isinstance(cell, dict | list) for cell in record.values()):
-                    raise ConformalError(f"It is one object that holds the whole table. {_JSON}")
-                yield record
-        except json.JSONDecodeError as error:
-            line_number = number + error.lineno - 1 if line.lstrip().startswith("[") else number
-            raise ConformalError(f"Line {line_number} is not valid: {error.msg}. {_JSON}") from None
-
-
-def _json_text(column: pd.Series) -> pd.Series:
-    """JSON values as text, since a column may mix their types."""
-    return column.map(
-        lambda v: v if isinstance(v, str) else json.dumps(v), na_action="ignore"
-    ).astype(TEXT)

@@ -1,13 +1,15 @@
 """Rows that are no data. Each is refused, or skipped with a warning."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from warnings import warn
 
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.errors import ConformalError, count, listing
+from mlflow_conformal.inputs.columns import ColumnType
+from mlflow_conformal.inputs.spelling import GAP_WORDS
 
 # Empty cells, and what database clients print: a rule under the header, and "(150 rows)".
 DECORATION = re.compile(r"[\s\x1a]*(--[-+]*|\(\d+ rows?( \w+)?\))?\s*")
@@ -40,6 +42,25 @@ def data_rows(blocks: Iterable[pd.DataFrame], header: Sequence[str]) -> Iterator
     if skipped:
         labels = skipped[0].append(skipped[1:])
         warn(f"Skipped {where(labels)}: empty, a rule or a repeated header.", stacklevel=1)
+
+
+def unlabelled(labels: pd.DataFrame, types: Mapping[str, ColumnType], skip: bool) -> pd.Series:
+    """Which rows lack a label. It is an error unless they are to be skipped."""
+    # R writes NA for a missing label, but it is also a region. Only a model's classes tell.
+    unknown = [name for name in labels if name in types and types[name].kind == "label"]
+    worded = labels[unknown].isin(GAP_WORDS - {"None"}).any(axis=1)
+    missing, title = labels.isna().any(axis=1) | (worded & skip), f"The target {listing(labels)}"
+    if missing.all():
+        raise ConformalError(f"{title} is missing in every row.")
+    if missing.any():
+        fault = f"{title} is missing in {where(labels.index[missing])}."
+        if not skip:
+            raise ConformalError(f"{fault} Pass --skip-unlabelled to skip such rows.")
+        warn(f"{fault} Those rows are skipped.", stacklevel=1)
+    elif worded.any():
+        fault = f"{title} has a class such as NA or NULL in {where(labels.index[worded])}."
+        warn(f"{fault} If it means a missing label, pass --skip-unlabelled.", stacklevel=1)
+    return missing
 
 
 def _rows_with(cells: pd.DataFrame, test: Callable[[pd.Series, int], pd.Series]) -> pd.Index:
