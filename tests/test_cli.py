@@ -293,9 +293,9 @@ def test_bad_input_exits_with_2_and_registers_nothing(cli, store, flags, message
 
 
 def test_predict_streams_and_never_leaves_half_a_file(cli, monkeypatch):
-    from mlflow_conformal.files import reading
+    from mlflow_conformal.files import delimited
 
-    monkeypatch.setattr(reading, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr(delimited, "_BLOCK", 2000)
     X, y = houses(300, 1)
     predictor = mc.ConformalRegressor(house_model(*houses(100, 0))).calibrate(X, y)
     mc.save_model(predictor, "model")
@@ -304,7 +304,7 @@ def test_predict_streams_and_never_leaves_half_a_file(cli, monkeypatch):
     assert before["prediction"].to_numpy() == pytest.approx(predictor.predict(X))
     X["area"] = [*X["area"][:-1], "big"]
     assert (
-        "'big', first in data row 300"
+        "first in line 301: 'big'"
         in cli("predict", "model", write("t.csv", (X, y)), "-o", "out.parquet", status=2).stderr
     )
     assert pd.read_parquet("out.parquet").equals(before)
