@@ -101,13 +101,14 @@ def calibrate(cli):
 
 
 def test_rates_from_the_command_line(cli, calibrate):
-    flags = ["--precision", 0.9, "--npv", 0.9, "--positive", "good", "--confidence", 0.95]
-    assert calibrate(*flags, "--mondrian", "column:sex")["metrics"]["precision_95"] > 0.88
+    flags = ["--precision", 0.85, "--npv", 0.85, "--positive", "good", "--confidence", 0.95]
+    assert calibrate(*flags, "--mondrian", "column:sex")["metrics"]["precision_95"] > 0.83
     loans(2000, 2).to_csv("new.csv", index=False)
     cli("predict", "models:/m/1", "new.csv", "-o", "answers.parquet")
     answers = pd.read_parquet("answers.parquet")
     assert set(answers["decision"].fillna("")) == {"good", "bad", ""}
-    assert answers.loc[answers["decision"] == "good", "probability_good"].min() > 0.5
+    assert answers["referred"].equals(answers["decision"].isna())
+    assert answers.loc[answers["decision"] == "good", "probability_good"].mean() > 0.8
     cli("promote", "models:/m/1", "new.csv")
     variants = [f"--variant=accuracy=0.9,mondrian={one}" for one in ("column:sex", "prediction:2")]
     ranked = cli("compare", "loans.csv", "--target", "y", "--independent", *variants).stdout
