@@ -402,3 +402,31 @@ def test_spaces_separate_columns_but_not_words(read):
     assert read("text\nhello world\ngood day\n")["text"].tolist() == ["hello world", "good day"]
     cars = read('18.0   8\t"ford torino"\n15.0   6\t"buick"\n', header=False)
     assert cars.to_numpy().tolist() == [[18, 8, "ford torino"], [15, 6, "buick"]]
+
+
+def test_the_flags_that_messages_name_work_in_every_command(cli):
+    rng = np.random.default_rng(0)
+    for name in ("old.data", "new.data"):
+        x = rng.normal(size=300).round(3)
+        table = pd.DataFrame({"x": x, "town": "Málaga", "y": (x + rng.normal(size=300)).round(3)})
+        table.loc[4, ["town", "y"]] = '"', np.nan
+        table.to_csv(
+            name, sep=":", header=False, index=False, encoding="cp1252", quoting=3, quotechar="'"
+        )
+    command, flags = (
+        ["calibrate", "old.data", "--target", "2", "--model", "column:0"],
+        ["--separator", ":"],
+    )
+    for more in (["--encoding", "cp1252"], ["--no-quotes"], ["--no-header"], ["--skip-unlabelled"]):
+        assert more[0] in cli(*command, *flags, status=2).stderr
+        flags += more
+    with pytest.warns(UserWarning, match="missing in 1 row, first in line 5"):
+        cli(*command, *flags, "--register", "m", "--no-plots")
+    assert cli("predict", "models:/m/1", "new.data", *flags[:-1]).stdout.count("\n") == 301
+    assert (
+        "--skip-unlabelled" in cli("check", "models:/m/1", "new.data", *flags[:-1], status=2).stderr
+    )
+    with pytest.warns(UserWarning, match="Those rows are skipped"):
+        cli("check", "models:/m/1", "new.data", *flags)
+    for name in ("compare", "promote", "recalibrate", "feedback"):
+        assert "--skip-unlabelled" in cli(name, "--help").stdout

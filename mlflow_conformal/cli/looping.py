@@ -60,7 +60,7 @@ def feedback(
     types = kinds([*optional, *groups], "verbatim")
     types |= label_type(target, calibration.classes, calibration.target_kind)
     required = [target, *groups, *filter(None, [options["entity"]])]
-    reader = Reader(required, types, also=optional, **pop_file_options(options))
+    reader = Reader(required, types, also=optional, targets=[target], **pop_file_options(options))
     result = joining.feedback(uri, reader.read(labels), target, groups or None, **options)
     names = "alarm alarms reasons counted matched unmatched repeated conflicting answers waiting"
     facts = {name: getattr(result, name) for name in names.split()}

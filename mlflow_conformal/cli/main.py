@@ -32,6 +32,13 @@ def _together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
+def _separator(text: str) -> str:
+    separator = text.replace(r"\t", "\t")
+    if len(separator) != 1:
+        raise ValueError(r"Give one character, or \t for a tab.")
+    return separator
+
+
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _alias = click.option("--alias", default="champion", show_default=True, help="The alias to move.")
 _groups = click.option(
@@ -39,10 +46,20 @@ _groups = click.option(
 )
 _confidence = click.option("--confidence", type=float, help="The level.  [default: the model's]")
 _file_options = _together(
-    click.option("--encoding", help="The file's encoding, if not UTF-8, UTF-16 or Windows-1252."),
+    click.option("--encoding", help="Such as cp1252, if the file is not UTF-8 or UTF-16."),
+    click.option("--separator", type=_separator, metavar="CHAR", help="[default: inferred]"),
+    click.option("--quotes/--no-quotes", default=True, help="Whether quotes enclose cells."),
+    click.option(
+        "--header/--no-header",
+        default=None,
+        help="Whether a row names the columns. If not, they are 0, 1, …  [default: it must]",
+    ),
     click.option("--decimal", type=click.Choice(".,"), help="The decimal mark, if ambiguous."),
     click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y, if ambiguous."),
     click.option("--sheet", help="The sheet of a workbook that has several."),
+)
+_skip_unlabelled = click.option(
+    "--skip-unlabelled", is_flag=True, help="Skip the rows whose target is missing."
 )
 _dependence = _together(
     click.option("--time", metavar="COL", help="The column of time, if the rows follow time."),
@@ -59,6 +76,7 @@ _labelled = _together(
         metavar="COL",
         help="The label column, or each of several.  [default: that of calibrate]",
     ),
+    _skip_unlabelled,
     _dependence,
 )
 _workbench = _together(
@@ -92,6 +110,7 @@ _workbench = _together(
         "--task", type=click.Choice(["regression", "classification"]), help="[default: inferred]"
     ),
     click.option("--classes", metavar="A,B,…", help="The labels of the model's columns, in order."),
+    _skip_unlabelled,
     _dependence,
     click.option("--drop", multiple=True, metavar="COL", help="Leave this column out."),
     click.option("--text", multiple=True, metavar="COL", help="Read this column as text."),
@@ -144,7 +163,7 @@ def _run(job: str, /, **options: Any) -> None:
 def main() -> None:
     """Coverage guarantees for any MLflow model.
 
-    Tables may be CSV or TSV (also gzipped), Parquet, JSON Lines or Excel. The store is
+    Tables may be CSV or TSV (also gzipped), Parquet, JSON or Excel. The store is
     sqlite:///mlflow.db unless MLFLOW_TRACKING_URI says otherwise.
 
     Exit status: 0 success or pass, 1 fail or alarm, 2 bad input, 3 inconclusive.
@@ -349,6 +368,7 @@ def serve(**options: object) -> None:
 @click.argument("uri")
 @click.argument("labels", type=_FILE)
 @click.option("--target", metavar="COL", help="The label column.  [default: that of calibrate]")
+@_skip_unlabelled
 @click.option("--renew", is_flag=True, help="Then renew the live version, if it needs that.")
 @click.option("--entity", metavar="COL", help="The column of patients, shops or the like.")
 @click.option("--independent", is_flag=True, help="Declare the rows independent.")

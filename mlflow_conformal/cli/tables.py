@@ -17,12 +17,14 @@ from mlflow_conformal.predictors.base import Predictor
 
 # What Click parsed, by the name of the flag.
 Flags: TypeAlias = dict[str, Any]
-FILE_OPTIONS = ("encoding", "decimal", "date_format", "sheet")
+FILE_OPTIONS = ("encoding", "separator", "quotes", "header", "decimal", "date_format", "sheet")
 
 
 def pop_file_options(options: Flags) -> Flags:
     """Take the reader's flags out of a command's."""
-    return {name: options.pop(name) for name in FILE_OPTIONS}
+    return {
+        name: options.pop(name) for name in (*FILE_OPTIONS, "skip_unlabelled") if name in options
+    }
 
 
 def one_or_list(names: Sequence[str]) -> str | list[str]:
@@ -92,7 +94,7 @@ def read_labelled(
     named = dict(zip(flagged, as_spelt(flagged.values(), predictor), strict=True)) or named
     extra |= sample_types(named)
     reader = reader_for([*others, predictor], extra, **pop_file_options(options))
-    table = replace(reader, infer_dates="time" in named).read(data)
+    table = replace(reader, infer_dates="time" in named, targets=targets).read(data)
     by_name = predictor.schema.columns is not None  # Otherwise these columns are dropped.
     options |= {role: name if by_name else table[name] for role, name in named.items()}
     if "groups" in options:

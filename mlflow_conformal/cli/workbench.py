@@ -112,7 +112,14 @@ class Workbench:
         also, infer_dates = given.column_names(self.given), self.given is None
         if self.time not in (None, ROW_ORDER, *also):
             infer_dates = True
-        return Reader(required, known, also=also, infer_dates=infer_dates, **self.file_options)
+        return Reader(
+            required,
+            known,
+            also=also,
+            infer_dates=infer_dates,
+            targets=self.target,
+            **self.file_options,
+        )
 
     def read_other(self, path: Path, labelled: bool = True) -> pd.DataFrame:
         """Another file, with the columns and types of the first."""
@@ -120,9 +127,11 @@ class Workbench:
         known = {str(name): kind for name, kind in Schema.of(table).types.items()}
         coded = [name for name in self.target if labelled and known[name].kind != "text"]
         known |= kinds(coded, self._task.target_kind)
-        other = Reader(list(table), known, only_required=True, **self.file_options).read(path)[
-            list(table)
-        ]
+        targets = self.target if labelled else ()
+        reader = Reader(
+            list(table), known, only_required=True, targets=targets, **self.file_options
+        )
+        other = reader.read(path)[list(table)]
         if labelled:
             self._targets(other)
         return other
