@@ -3,9 +3,11 @@
 import csv
 import gzip
 import io
+import json
 import re
 import unicodedata
 
+import loops
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -290,7 +292,13 @@ def test_totals_are_told_from_data(read, tmp_path):
     assert len(read("word,n\nmin,1\nmax,2\nabs,3\nsum,4\n")) == 4
 
 
+def test_a_table_of_one_column(read):
+    for content in ["x\n1,5\n2,25\n", ",x\n0,1.5\n1,2.25\n", "x\nid,x\n0,1.5\n1,2.25\n"]:
+        assert read(content, required=["x"])["x"].tolist() == [1.5, 2.25]
+
+
 def test_levels_that_start_as_numbers_are_text(read):
+    assert read("a,n\n1. Yes,0\n2. No,0\n")["a"].tolist() == ["1. Yes", "2. No"]
     table = read("rooms,n\n" + "1,0\n2,0\n3,0\n" * 20 + "4+,0\n")
     assert set(table["rooms"]) == {"1", "2", "3", "4+"}
 
@@ -428,5 +436,16 @@ def test_the_flags_that_messages_name_work_in_every_command(cli):
     )
     with pytest.warns(UserWarning, match="Those rows are skipped"):
         cli("check", "models:/m/1", "new.data", *flags)
-    for name in ("compare", "promote", "recalibrate", "feedback"):
+    for name in ("compare", "promote", "recalibrate"):
         assert "--skip-unlabelled" in cli(name, "--help").stdout
+
+
+def test_feedback_skips_labels_that_are_not_known_yet(cli):
+    loops.live(metadata={"target": "price"})
+    X, y = loops.rows(100, 1)
+    loops.endpoint(key="order").predict(X)
+    X.assign(price=[*y[:90], *[np.nan] * 10]).to_csv("labels.csv", index=False)
+    assert "--skip-unlabelled" in cli("feedback", loops.URI, "labels.csv", status=2).stderr
+    with pytest.warns(UserWarning, match="missing in 10 rows"):
+        result = cli("feedback", loops.URI, "labels.csv", "--skip-unlabelled", "--json")
+    assert json.loads(result.stdout)["matched"] == 90

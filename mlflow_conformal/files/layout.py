@@ -42,8 +42,9 @@ def find_header(rows: Rows, wanted: Collection[str]) -> tuple[int, int]:
     names = {loosely(name) for name in wanted if not _is_number(name)}
     hits, usual = [len(names & set(map(loosely, row))) for row in rows], mode(filter(None, filled))
     # A title has few cells. Of the other rows, the header is the first with most wanted names.
-    full = [place for place, cells in enumerate(filled) if 2 * cells > usual or hits[place] > 1]
-    best = max(full, key=lambda place: (hits[place], -place))
+    least = 1 if usual <= 2 else 2  # So many wanted names make up for few cells.
+    full = [k for k, cells in enumerate(filled) if 2 * cells > usual or hits[k] >= least]
+    best = max(full, key=lambda place: (hits[place], 2 * filled[place] > usual, -place))
     return best, hits[best]
 
 

@@ -23,7 +23,7 @@ _CURRENCY = (
 _SPACED = r"[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?"
 # Numbers with a unit or in brackets, and numbers with the other decimal mark.
 _DECORATED = (
-    r"([+-]?[\d.,]+( ?%|°.?| [^\s\d]{1,4})|\([\d.,]+\)"
+    r"([+-]?[\d.,]*\d( ?%|°.?| [^\s\d]{1,4})|\([\d.,]+\)"
     r"|([A-Z]{3} ?|[^\s\d]{1,3} |[$£¥฿₠-⃀])?[+-]?\d*[.,]\d+([a-zµ²³/]{2,4}|[gms])?)"
 )
 _BAND = r"([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or )?more))"

@@ -12,7 +12,7 @@ from mlflow_conformal.inputs.columns import ColumnType
 from mlflow_conformal.inputs.spelling import GAP_WORDS
 
 # Empty cells, and what database clients print: a rule under the header, and "(150 rows)".
-DECORATION = re.compile(r"[\s\x1a]*(--[-+]*|\(\d+ rows?( \w+)?\))?\s*")
+DECORATION = re.compile(r"[\s\x1a]*(\+?--[-+]*|\(\d+ rows?( \w+)?\))?\s*")
 _TOTAL = r"(Grand |GRAND )?(Totals?|TOTALS?|(?<= )total):?"
 _SUM = r"(?i)|.*\b(totals?|totale|totaal|suma?|summe|gesamt\w*)\b.*"
 
