@@ -35,6 +35,8 @@ from .lifecycle.recalibration import recalibrate as recalibrate
 from .lifecycle.registry import Promotion as Promotion
 from .lifecycle.registry import promote as promote
 from .lifecycle.registry import rollback as rollback
+from .lifecycle.status import Status as Status
+from .lifecycle.status import status as status
 from .lifecycle.tracking import log_model as log_model
 from .lifecycle.tracking import log_report as log_report
 from .models.output import Output as Output

@@ -8,16 +8,14 @@ from typing import Any
 from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.main import FAILED
 from mlflow_conformal.cli.server import mlflow_command
-from mlflow_conformal.cli.tables import kinds, label_type, pop_file_options
-from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.cli.tables import kinds, label_type, one_or_list, pop_file_options, targets_of
 from mlflow_conformal.endpoint import feedback as joining
 from mlflow_conformal.endpoint import renewal
 from mlflow_conformal.endpoint.inbox import Inbox, home
-from mlflow_conformal.endpoint.judging import load_judge
 from mlflow_conformal.endpoint.records import ANSWER_ID
 from mlflow_conformal.endpoint.saving import save_endpoint
 from mlflow_conformal.files.reading import Reader
-from mlflow_conformal.flavor.loading import metadata_of
+from mlflow_conformal.flavor.loading import load_judge, metadata_of
 from mlflow_conformal.lifecycle.runs import key_part
 from mlflow_conformal.lifecycle.versions import require_version, uri_of
 
@@ -47,21 +45,24 @@ def serve(
 
 
 def feedback(
-    console: Console, uri: str, labels: Path, target: str | None, renew: bool, **options: Any
+    console: Console, uri: str, labels: Path, target: tuple[str, ...], renew: bool, **options: Any
 ) -> int:
     """Join a file of labels to the recorded answers, and renew if asked."""
     keys, version = Inbox(uri).keys(), require_version(uri)
-    target = target or (metadata_of(uri_of(version)).metadata or {}).get("target")
-    if target is None:
-        raise ConformalError("Name the label column with --target.")
-    calibration, groups = load_judge(version).calibration_, list(options.pop("groups"))
+    judge, groups = load_judge(uri_of(version)), list(options.pop("groups"))
+    targets, calibration = (
+        targets_of(target, metadata_of(uri_of(version)), judge),
+        judge.calibration_,
+    )
     entity = options["entity"] or (calibration.sample_columns or {}).get("entity")
     optional = [ANSWER_ID, *(name for key in keys for name in key), *[str(entity)] * bool(entity)]
     types = kinds([*optional, *groups], "verbatim")
-    types |= label_type(target, calibration.classes, calibration.target_kind)
-    required = [target, *groups, *filter(None, [options["entity"]])]
-    reader = Reader(required, types, also=optional, targets=[target], **pop_file_options(options))
-    result = joining.feedback(uri, reader.read(labels), target, groups or None, **options)
+    for name in targets:
+        types |= label_type(name, calibration.classes, calibration.target_kind)
+    required = [*targets, *groups, *filter(None, [options["entity"]])]
+    reader = Reader(required, types, also=optional, targets=targets, **pop_file_options(options))
+    table = reader.read(labels)
+    result = joining.feedback(uri, table, table[one_or_list(targets)], groups or None, **options)
     names = "alarm alarms reasons counted matched unmatched repeated conflicting answers waiting"
     facts = {name: getattr(result, name) for name in names.split()}
     facts["metrics"] = {} if result.report is None else result.report.finite_metrics

@@ -67,15 +67,16 @@ _dependence = _together(
     click.option("--independent", is_flag=True, help="Declare the rows independent."),
     click.option("--unseen", is_flag=True, help="Declare the rows new to the model."),
 )
+_known_target = click.option(
+    "--target",
+    multiple=True,
+    metavar="COL",
+    help="The label column, or each of several.  [default: that of calibrate]",
+)
 _labelled = _together(
     click.argument("uri"),
     click.argument("data", type=_FILE),
-    click.option(
-        "--target",
-        multiple=True,
-        metavar="COL",
-        help="The label column, or each of several.  [default: that of calibrate]",
-    ),
+    _known_target,
     _skip_unlabelled,
     _dependence,
 )
@@ -388,6 +389,19 @@ def feedback(**options: object) -> None:
 def rollback(**options: object) -> None:
     """Give an alias of the model NAME back to its previous holder."""
     _run("operating.rollback", **options)
+
+
+@main.command()
+@click.argument("name")
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a self-contained page, and log it.",
+)
+@_json
+def status(**options: object) -> None:
+    """Say which versions of the model NAME are live, and whether they keep their promise."""
+    _run("operating.status", **options)
 
 
 @main.command()

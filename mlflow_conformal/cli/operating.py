@@ -1,4 +1,4 @@
-"""The commands for a model in use: promote, check, recalibrate, rollback and inspect."""
+"""The commands for a model in use: promote, check, recalibrate, rollback, status, inspect."""
 
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,10 +11,13 @@ from mlflow_conformal.cli.console import Console
 from mlflow_conformal.cli.main import FAILED, INCONCLUSIVE
 from mlflow_conformal.cli.tables import read_labelled
 from mlflow_conformal.core.errors import printable
+from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.evaluation.description import describe
 from mlflow_conformal.evaluation.display import as_text
-from mlflow_conformal.flavor.loading import NotConformalError, load
+from mlflow_conformal.flavor import FLAVOR_NAME
+from mlflow_conformal.flavor.loading import NotConformalError, load, loading_once
 from mlflow_conformal.lifecycle import monitor, recalibration, registry
+from mlflow_conformal.lifecycle import status as states
 from mlflow_conformal.lifecycle.moves import moves_of
 from mlflow_conformal.lifecycle.tags import tag
 from mlflow_conformal.lifecycle.versions import (
@@ -26,6 +29,7 @@ from mlflow_conformal.lifecycle.versions import (
 )
 
 
+@loading_once()
 def promote(console: Console, uri: str, data: Path, **options: Any) -> int:
     """Run the gate, and move the alias on ``pass``."""
     version, rivals = require_version(uri), []
@@ -43,6 +47,7 @@ def promote(console: Console, uri: str, data: Path, **options: Any) -> int:
     return {"pass": 0, "fail": FAILED, "inconclusive": INCONCLUSIVE}[result.outcome]
 
 
+@loading_once()
 def check(console: Console, uri: str, data: Path, **options: Any) -> int:
     """Add a batch to the monitor."""
     X, y = read_labelled(load(uri_of(require_version(uri))), [], data, options)
@@ -55,6 +60,7 @@ def check(console: Console, uri: str, data: Path, **options: Any) -> int:
     return FAILED if result.alarm else 0
 
 
+@loading_once()
 def recalibrate(
     console: Console, uri: str, data: Path, register: str | None, **options: Any
 ) -> None:
@@ -66,7 +72,7 @@ def recalibrate(
         info = recalibration.recalibrate(uri, X, y, registered_model_name=name, **options)
     new = f"models:/{name}/{info.registered_model_version}" if name else info.model_uri
     text = f"Logged {new}, from {uri}. No alias moved: promote it on rows that it has not seen."
-    guarantee = load(new).predictor.guarantee
+    guarantee = Guarantee(info.flavors[FLAVOR_NAME]["guarantee"])
     lines = printable(text), f"Guarantee: {guarantee.statement}"
     console.show(*lines, guarantee=guarantee.value, model_uri=new, parent=uri, run_id=info.run_id)
 
@@ -76,6 +82,13 @@ def rollback(console: Console, name: str, alias: str, force: bool) -> None:
     move = registry.rollback(name, alias, force)
     text = f"{name}@{alias} now points to version {move.version} (was {move.previous})."
     console.show(printable(text), model_uri=f"models:/{name}/{move.version}", **asdict(move))
+
+
+def status(console: Console, name: str, html: Path | None) -> int:
+    """Say what is live, and whether it holds."""
+    result = states.status(name, html)
+    console.show(result, alarm=result.alarm, live=result.live, decisions=result.decisions)
+    return FAILED if result.alarm else 0
 
 
 def inspect(console: Console, uri: str, confidence: float | None) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
+from mlflow.models import Model
 
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.types import Array
@@ -73,14 +74,21 @@ def features(predictor: Predictor, table: pd.DataFrame, others: Iterable[str]) -
     return table if predictor.schema.columns is not None else table.drop(columns=list(others))
 
 
+def targets_of(flags: Sequence[str], metadata: Model, predictor: Predictor) -> list[str]:
+    """The label columns that were named, or else those of calibration."""
+    own = predictor.calibration_
+    target = flags or (metadata.metadata or {}).get("target") or own.target or own.outputs
+    if target is None:
+        raise ConformalError("Name the label column with --target.")
+    return [target] if isinstance(target, str) else list(target)
+
+
 def read_labelled(
     loaded: Loaded, others: list[Predictor], data: Path, options: Flags
 ) -> tuple[pd.DataFrame, pd.Series | pd.DataFrame]:
     """The rows and labels of a file. ``options`` loses the reader's flags, and gets groups."""
-    target = options.pop("target") or (loaded.metadata.metadata or {}).get("target")
-    if target is None:
-        raise ConformalError("Name the label column with --target.")
-    predictor, targets = loaded.predictor, [target] if isinstance(target, str) else list(target)
+    predictor = loaded.predictor
+    targets = targets_of(options.pop("target"), loaded.metadata, predictor)
     groups = as_spelt(options.get("groups", ()), predictor)
     extra = kinds(groups, "label")
     for name in targets:

@@ -325,6 +325,8 @@ class Metric:
         A key under which the median is reported too.
     where : ndarray of shape (n,), optional
         The rows whose mean it is; by default all.
+    root : str, optional
+        A key under which the mean's square root is reported, and printed in its place.
 
     Examples
     --------
@@ -339,6 +341,7 @@ class Metric:
     at_level: bool = True
     median: str | None = None
     where: Array | None = None
+    root: str | None = None
 
     @property
     def words(self) -> str:

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from typing import SupportsFloat
 
 
 class ConformalError(ValueError):
@@ -25,6 +26,23 @@ class UnboundedWarning(UserWarning):
 def count(number: int, noun: str = "row", plural: str = "") -> str:
     """Write ``1 row`` or ``1,200 rows``."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def in_words(share: SupportsFloat) -> str:
+    """A share as the simplest ratio that is near it.
+
+    >>> in_words(0.897), in_words(0.95), in_words(0.44), in_words(0.9975)
+    ('9 in 10', '19 in 20', '44 in 100', '9,975 in 10,000')
+    """
+    if (value := float(share)) in (0, 1):
+        return "All" if value else "No"
+    near = (
+        n
+        for n in (10, 20, 100, 1000)
+        if abs(round(value * n) / n - value) <= min(0.005, (1 - value) / 20)
+    )
+    whole = next(near, 10_000)
+    return f"{round(value * whole):,} in {whole:,}"
 
 
 def listing(values: Iterable[object], most: int = 5) -> str:

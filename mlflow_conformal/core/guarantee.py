@@ -13,13 +13,18 @@ class Guarantee(StrEnum):
 
     @property
     def statement(self) -> str:
-        """The promise, in a sentence."""
-        return _STATEMENTS[self]
+        """Its name, and when the promise holds."""
+        return f"{self.value}. {self.caveat}"
+
+    @property
+    def caveat(self) -> str:
+        """When the promise holds, in a sentence."""
+        return _CAVEATS[self]
 
 
-_STATEMENTS = {
-    Guarantee.FINITE_SAMPLE: "finite-sample: on exchangeable rows, the confidence level holds",
-    Guarantee.CROSS: "1 − 2ε: on exchangeable rows, misses are at most twice those asked for",
-    Guarantee.LONG_RUN: "long-run: coverage tends to its level while the stream keeps adapting",
-    Guarantee.APPROXIMATE: "approximate: nothing is proven about coverage, so measure it",
+_CAVEATS = {
+    Guarantee.FINITE_SAMPLE: "This is proven while new rows are like the calibration rows.",
+    Guarantee.CROSS: "On rows like the training rows, at most twice as many misses are proven.",
+    Guarantee.LONG_RUN: "This holds on average over time, while the model keeps adapting.",
+    Guarantee.APPROXIMATE: "This is not proven, so keep measuring it.",
 }

@@ -13,12 +13,11 @@ import pyarrow as pa
 from mlflow.entities.model_registry import ModelVersion
 
 from mlflow_conformal.core.checks import as_level
-from mlflow_conformal.core.contracts import Claim
 from mlflow_conformal.core.errors import ConformalError, count, listing
 from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array, PerRow, TableLike
 from mlflow_conformal.endpoint.inbox import Inbox
-from mlflow_conformal.endpoint.judging import OUTCOME, RecordedReport, Y, as_served, load_judge
+from mlflow_conformal.endpoint.judging import OUTCOME, RecordedReport, Y, as_served
 from mlflow_conformal.endpoint.labels import NAME, once_each, read_labels, value_hashes
 from mlflow_conformal.endpoint.ledger import Labelled, Ledger, Match, opened
 from mlflow_conformal.endpoint.records import (
@@ -35,11 +34,12 @@ from mlflow_conformal.endpoint.spool import drain
 from mlflow_conformal.evaluation.evidence import digest
 from mlflow_conformal.evaluation.grouping import GroupsLike
 from mlflow_conformal.evaluation.report import Report
+from mlflow_conformal.flavor.loading import load_judge
 from mlflow_conformal.inputs.fingerprints import with_column
 from mlflow_conformal.lifecycle.batches import replay
 from mlflow_conformal.lifecycle.journal import Journal
 from mlflow_conformal.lifecycle.monitor import Check, add_batch, histories_of
-from mlflow_conformal.lifecycle.tags import tag, tag_key
+from mlflow_conformal.lifecycle.tags import alarms_of, tag
 from mlflow_conformal.lifecycle.versions import require_version, unless_missing, uri_of
 from mlflow_conformal.predictors.base import Predictor
 from mlflow_conformal.predictors.conformal_calibration import ConformalCalibration
@@ -109,9 +109,11 @@ class Feedback(Check):
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         from mlflow_conformal.evaluation import plots
 
-        none = Claim("coverage", np.zeros(0, bool), 1 - self._level)
-        claim = none if self.report is None else self.report.evaluation.claim
-        return plots.timeline(self.history, claim, plots.axes(ax))
+        return (
+            plots.timeline(self.history, "coverage", float(self._level), plots.axes(ax))
+            if self.report is None
+            else super().plot(ax)
+        )
 
     def blocks(self) -> list[str | pd.DataFrame]:
         heading = f"{self.uri} is live: {'ALARM' if self.alarm else 'no alarm'}"
@@ -170,9 +172,8 @@ def feedback(
     True
     """
     inbox, live = Inbox(model_uri), require_version(model_uri)
-    judge = load_judge(live)
-    named = (judge.calibration_.sample_columns or {}).get("entity")
-    given = read_labels(labels, y, inbox.keys(), groups, entity, independent, named)
+    judge = load_judge(uri_of(live))
+    given = read_labels(labels, y, inbox.keys(), groups, entity, independent, judge.calibration_)
     new = once_each(given)
     drain(inbox, _SECONDS_TO_DRAIN)
     with opened(inbox) as ledger:
@@ -208,11 +209,10 @@ def _standing(
     own.sort(key=lambda one: one.report.evaluation.level == level)
     journal = Journal(live, "monitor", level)
     history, earlier = histories_of(journal, monitor := replay(journal).monitor, alias)
-    tagged = [value for key, value in live.tags.items() if key.startswith(tag_key("alarm."))]
     return {
         "uri": uri_of(live),
         "report": (own or checks)[-1].report if checks else None,
-        "alarms": list(dict.fromkeys([*monitor.alarms, *tagged])),
+        "alarms": list(dict.fromkeys([*monitor.alarms, *alarms_of(live)])),
         "run_id": next(iter(journal.run_ids), ""),
         "_own": history,
         "_earlier": earlier,
@@ -305,7 +305,7 @@ class _Step:
         inbox, record = self._ledger.inbox, to_record(table.sort_by(SERVED_AT))
         version = unless_missing(inbox.client.get_model_version, inbox.name, number)
         if version is not None and number not in self._judges:
-            self._judges[number] = load_judge(version)
+            self._judges[number] = load_judge(uri_of(version))
         if version is None or (record[CALIBRATION] != self._judges[number].calibration_id).any():
             self._left_out[f"came from version {number}, which no longer exists."] += len(table)
             return None

@@ -1,51 +1,28 @@
 """From recorded answers and their labels to an evaluation, without the model."""
 
 import json
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
-from pathlib import Path
 
-import mlflow
 import numpy as np
 import pandas as pd
-from mlflow.entities.model_registry import ModelVersion
 
 from mlflow_conformal.core.categories import Categories, rows_by_code
 from mlflow_conformal.core.contracts import Outcomes, Request
-from mlflow_conformal.core.errors import as_conformal_error
 from mlflow_conformal.core.records import concatenate, take_rows
 from mlflow_conformal.endpoint.records import PARAMS, SERVED_AT, Record
 from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.observation import Evaluation, completed
 from mlflow_conformal.evaluation.report import Report
-from mlflow_conformal.flavor.loading import load
-from mlflow_conformal.flavor.saving import DATA
 from mlflow_conformal.inputs.sources import LocalRows
-from mlflow_conformal.lifecycle.versions import uri_of
 from mlflow_conformal.predictors.base import Predictor
 from mlflow_conformal.premises.sample import Origins, Sample, date_range
-from mlflow_conformal.storage.judge import FILES, read_judge
 
 # What a label adds to the record of its answer. The outcome is a hash of the label's key.
 Y, OUTCOME, LABELLED_AT = "label/y", "label/outcome", "label/received_at"
 ENTITY, INDEPENDENT, GROUP = "label/entity", "label/independent", "label/group/"
 _NOT_GIVEN = "(not given)"
-
-
-def load_judge(version: ModelVersion) -> Predictor:
-    """The version's predictor. Its model is fetched only if the user's own code judges."""
-    uri = uri_of(version)
-    with (
-        tempfile.TemporaryDirectory() as local,
-        as_conformal_error(f"Fetching the scores of {uri}"),
-    ):
-        files = [
-            mlflow.artifacts.download_artifacts(f"{uri}/{DATA}/{n}", dst_path=local) for n in FILES
-        ]
-        judge = read_judge(Path(files[0]).parent)
-    return load(uri).predictor if judge is None else judge
 
 
 def as_served(judge: Predictor, record: Record, level: Fraction) -> Outcomes:

@@ -15,6 +15,7 @@ from mlflow_conformal.endpoint.records import ANSWER_ID, Record, key_hashes, key
 from mlflow_conformal.evaluation.grouping import Grouping, GroupsLike
 from mlflow_conformal.inputs.fingerprints import with_column
 from mlflow_conformal.inputs.table import as_data, column_of
+from mlflow_conformal.predictors.calibration import Calibration
 from mlflow_conformal.premises.sample import Sample
 
 # The key as the user would know it.
@@ -28,7 +29,7 @@ def read_labels(
     groups: GroupsLike,
     entity: PerRow,
     independent: bool,
-    named_entity: object,
+    calibration: Calibration,
 ) -> Record:
     """One row for each label, under the first of ``answer_id`` and the ``keys`` that it has."""
     data = as_data(labels.to_frame() if isinstance(labels, pd.Series) else labels)
@@ -39,7 +40,8 @@ def read_labels(
     if key is None:
         choices = " or ".join(" and ".join(map(repr, one)) for one in known)
         raise ConformalError(f"The labels must be a table with the column {choices}.")
-    sample = Sample.of(data, y, None, entity, independent).or_as_before({"entity": named_entity})
+    named = {k: v for k, v in (calibration.sample_columns or {}).items() if k == "entity"}
+    sample = Sample.of(data, y, None, entity, independent).or_as_before(named)
     rows = sample.rows.local()
     refuse_rows(
         pd.isna(rows.y), "y is missing", "Leave those rows out until their labels are known."
@@ -55,7 +57,7 @@ def read_labels(
         texts[name] = key_text(values, name)
     grouping, now = Grouping(groups, rows), pd.Timestamp.now("UTC").to_datetime64()
     record = {
-        Y: rows.y,
+        Y: calibration.aligned(rows),
         OUTCOME: key_hashes(texts),
         NAME: np.asarray(np.add.reduce([one + " " * (len(key) > 1) for one in texts.values()])),
         LABELLED_AT: np.full(len(rows), now, "M8[ns]"),

@@ -17,24 +17,18 @@ from mlflow_conformal.core.parts import changed
 from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.endpoint.feedback import Lineage
 from mlflow_conformal.endpoint.inbox import Inbox
-from mlflow_conformal.endpoint.judging import (
-    LABELLED_AT,
-    OUTCOME,
-    RecordedReport,
-    Y,
-    load_judge,
-)
+from mlflow_conformal.endpoint.judging import LABELLED_AT, OUTCOME, RecordedReport, Y
 from mlflow_conformal.endpoint.ledger import REPLAYED_ROWS, Ledger, opened
 from mlflow_conformal.endpoint.records import SERVED_AT, Record, joined, to_record, to_table
 from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.gate import clearly_positive, tested_claims
 from mlflow_conformal.evaluation.report import Report
 from mlflow_conformal.evaluation.units import block_length
-from mlflow_conformal.flavor.loading import load
-from mlflow_conformal.lifecycle.monitor import has_alarmed
+from mlflow_conformal.flavor.loading import load, load_judge
 from mlflow_conformal.lifecycle.recalibration import log_child
 from mlflow_conformal.lifecycle.registry import Promotion, conclude
 from mlflow_conformal.lifecycle.runs import RunLog, in_run
+from mlflow_conformal.lifecycle.tags import has_alarmed
 from mlflow_conformal.lifecycle.tracking import write_report
 from mlflow_conformal.lifecycle.versions import alias_in, registered_model, require_holder, uri_of
 from mlflow_conformal.online.course import Course
@@ -138,7 +132,7 @@ def renew(
         live = inbox.client.get_model_version(model.name, number)
         names: Any = {"name": model.name, "alias": alias, "version": number, "previous": number}
         result = Renewal("inconclusive", [], rows_needed=None, report=None, evidence=None, **names)
-        judge = load_judge(live)
+        judge = load_judge(uri_of(live))
         try:
             judge = streamable(judge)
         except ConformalError as error:

@@ -28,12 +28,6 @@ def settings(predictor: Predictor) -> dict[str, str]:
     }
 
 
-def promise_lines(predictor: Predictor, confidence: Fraction) -> list[str]:
-    """A line on what is promised, unless that is coverage."""
-    promise = predictor.calibration_.promise(confidence)
-    return [] if promise is None else [f"Promise: {promise}"]
-
-
 @dataclass(frozen=True, repr=False)
 class Description(Displayed):
     """A predictor's ``settings``, the reach of its ``categories``, and what it ``discloses``.
@@ -97,7 +91,7 @@ class Description(Displayed):
         )
         shown["stores"] = "; ".join(self.discloses)
         lines = [f"  {name.replace('_', ' '):<17}{value}" for name, value in shown.items()]
-        lines += promise_lines(self.predictor, self.confidence)
+        lines += [f"Promise: {self.predictor.calibration_.promise(self.confidence)}"]
         return [type(self.predictor).__name__, *lines, *as_lines(self.assumptions), self.categories]
 
 

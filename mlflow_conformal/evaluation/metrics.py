@@ -1,6 +1,6 @@
 """The numbers of a report: overall metrics, and the table by group."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,8 @@ from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.evaluation.diagnostics import size_stratified_coverage
 from mlflow_conformal.evaluation.observation import Evaluation
-from mlflow_conformal.evaluation.validity import ALL, ClaimTest, everyone, lower_bound
+from mlflow_conformal.evaluation.units import Units
+from mlflow_conformal.evaluation.validity import ALL, ClaimTest, everyone, lower_bound, upper_bound
 
 
 def key_of(metric: Metric, end: str) -> str:
@@ -47,6 +48,8 @@ def overall(evaluation: Evaluation) -> dict[str, float]:
             metrics[key] = float(values.mean()) if len(values) else np.nan
             if not np.isfinite(metrics[key]) and (finite := np.isfinite(values)).any():
                 metrics[f"bounded_{key}"] = float(values[finite].mean())
+            if metric.root:
+                metrics[metric.root] = metrics[key] ** 0.5
             if metric.median:
                 metrics[f"{metric.median}_{end}"] = float(np.median(values))
         for claim in outcomes.claims:
@@ -76,6 +79,44 @@ def _in_parts(
     yield f"{name}_gap", np.abs(rates - float(1 - claim.bound)).mean()
     if size is not None:
         yield f"size_stratified_{name}", size_stratified_coverage(right, size.values)
+
+
+def worst_first(
+    claims: Iterable[tuple[Claim, str, Categories]],
+    title: Callable[[str], str],
+    units: Units | None = None,
+    size: Metric | None = None,
+) -> pd.DataFrame:
+    """A table for people: each claim's rate in each group, with its 90% confidence interval."""
+    lines = []
+    for claim, grouping, groups in claims:
+        test, sizes = ClaimTest(claim, groups, units), np.maximum(groups.sizes(), 1)
+        low, high = lower_bound(test.right, test.rows), upper_bound(test.right, test.rows)
+        rates, means = (
+            test.rates,
+            np.bincount(groups.codes, size.values, len(sizes)) / sizes if size else sizes,
+        )
+        for at in np.flatnonzero(test.counted).tolist() if grouping != ALL else ():
+            line = {
+                "column": title(grouping),
+                "group": groups.names[at],
+                "rows": int(test.counted[at]),
+            }
+            line |= {
+                "of": claim.words,
+                "rate": f"{rates[at]:.1%}",
+                "90% interval": f"{low[at]:.1%} to {high[at]:.1%}",
+            }
+            lines.append(
+                (
+                    rates[at] + float(claim.bound),
+                    line | ({} if size is None else {size.words: means[at]}),
+                )
+            )
+    table = pd.DataFrame([line for _, line in sorted(lines, key=lambda pair: pair[0])])
+    if len(table) and table["of"].nunique() == 1:
+        return table.rename(columns={"rate": table["of"][0]}).drop(columns="of")
+    return table
 
 
 def by_group(evaluation: Evaluation) -> pd.DataFrame:

@@ -3,12 +3,11 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.dates import ConciseDateFormatter
+from matplotlib.dates import ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mlflow_conformal.core.checks import suffix
-from mlflow_conformal.core.contracts import Claim
 from mlflow_conformal.core.drawing import BLUE, GREY, RED, label_text, percent
 from mlflow_conformal.evaluation.metrics import key_of
 from mlflow_conformal.evaluation.observation import Evaluation
@@ -65,13 +64,17 @@ def _coverage(evaluation: Evaluation, ax: Axes) -> None:
 def _groups(evaluation: Evaluation, ax: Axes) -> None:
     """The main claim by group, with counts and 90% intervals; of many groups, the least likely."""
     claim, names, parts = evaluation.claim, [], []
+    title = evaluation.predictor.calibration_.title
     for grouping, groups in ({ALL: everyone(len(evaluation))} | evaluation.groupings).items():
         test = ClaimTest(claim, groups)
-        names += [ALL if grouping == ALL else f"{grouping}: {name}" for name in groups.names]
+        names += [ALL if grouping == ALL else f"{title(grouping)}: {name}" for name in groups.names]
         parts.append([test.right, test.rows, test.p_values()])
     right, rows, p = np.hstack(parts)
     present = np.flatnonzero(rows)
-    shown = np.sort(present[np.argsort(p[present], kind="stable")[:_MOST_GROUPS]])
+    shown = present[np.argsort(p[present], kind="stable")[:_MOST_GROUPS]]
+    shown = shown[
+        np.lexsort([right[shown] / rows[shown], shown > 0])
+    ]  # All rows, then worst first.
     right, rows, places, what = (
         right[shown],
         rows[shown],
@@ -136,15 +139,25 @@ def tradeoff(table: pd.DataFrame, evaluation: Evaluation, ax: Axes) -> Axes:
     return ax
 
 
-def timeline(history: pd.DataFrame, claim: Claim, ax: Axes) -> Axes:
+def timeline(history: pd.DataFrame, name: str, level: float, ax: Axes) -> Axes:
     """The claim's rate in each checked batch, against its date or the rows seen so far."""
-    rows, rates, alarms = (history[name].to_numpy() for name in ("rows", "coverage", "alarm"))
-    dated, what = history["end"].notna().all(), claim.words.capitalize()
+    what = name.replace("_", " ").capitalize()
+    if history.empty:
+        ax.set(title=f"{what} over time: nothing has been checked yet")
+        return ax
+    rows, rates, alarms = (history[one].to_numpy() for one in ("rows", "coverage", "alarm"))
+    # Batches of one day, as after a replay, would pile up on one date.
+    dated = history["end"].notna().all() and np.ptp(history["end"].to_numpy()) >= np.timedelta64(
+        1, "D"
+    )
     x = history["end"].to_numpy() if dated else rows.cumsum()
     ax.set(title=f"{what} over time", xlabel="Last date of the batch" if dated else "Rows checked")
-    ax.set(ylabel=f"{what} of the batch, with its 90% interval")
-    ax.axhline(float(1 - claim.bound), color=GREY, ls="--", lw=1)
     few = len(history) <= _MOST_BARS
+    ax.set(ylabel=f"{what} of each batch")
+    ax.axhline(level, color=GREY, ls="--", lw=1, label="Promised")
+    if not few:
+        mean = pd.DataFrame({"right": rates * rows, "rows": rows}).rolling(20, 1).sum()
+        ax.plot(x, mean["right"] / mean["rows"], color="black", lw=1.2, label="Last 20 batches")
     for at, label, colour in ((~alarms, "No alarm", BLUE), (alarms, "Alarm", RED)):
         if at.any():
             ax.plot(x[at], rates[at], "o", color=colour, ms=5 if few else 2, label=label)
@@ -154,14 +167,23 @@ def timeline(history: pd.DataFrame, claim: Claim, ax: Axes) -> Axes:
                 x[at], lower_bound(right, rows[at]), upper_bound(right, rows[at]), colour, alpha=0.5
             )
     versions = history["version"].to_numpy()
-    for at in np.flatnonzero(versions[1:] != versions[:-1])[-_MOST_GROUPS:] + 1:
-        ax.axvline(x[at], color=GREY, lw=1)
-        ax.text(x[at], 0.01, f" v{versions[at]}", transform=ax.get_xaxis_transform(), fontsize=8)
+    changes = np.flatnonzero(versions[1:] != versions[:-1]) + 1
+    for at in changes:
+        ax.axvline(x[at], color=GREY, lw=0.6, alpha=0.6, zorder=0)
+    if len(changes):
+        starts = np.append(0, changes)[:: -(-len(changes) // 8)]
+        top = ax.secondary_xaxis("top")
+        top.set_xticks(
+            date2num(x[starts]) if dated else x[starts],
+            [f"v{versions[at]}" for at in starts],
+            fontsize=8,
+        )
+        top.spines["top"].set_visible(False)
     if dated:
         margin = max(np.ptp(x) / 20, np.timedelta64(1, "D"))
         ax.set_xlim(x.min() - margin, x.max() + margin)
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
-    elif history["batch"].notna().all():
+    elif history["batch"].notna().all() and history["end"].isna().any():
         shown = slice(None, None, -(-len(x) // 12))
         names = [label_text(name) for name in history["batch"][shown]]
         ax.set_xticks(x[shown], names, rotation=30, ha="right", fontsize=8)

@@ -13,7 +13,6 @@ from mlflow_conformal.core.contracts import Request
 from mlflow_conformal.core.errors import ConformalError, count, suggestion
 from mlflow_conformal.core.types import PerRow, Seed, TableLike
 from mlflow_conformal.evaluation import diagnostics, metrics
-from mlflow_conformal.evaluation.description import promise_lines
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.grouping import GroupsLike
 from mlflow_conformal.evaluation.observation import Evaluation, as_levels, observe, or_usual
@@ -138,44 +137,63 @@ class Report(Displayed):
             plots.SHARED[kind](self.evaluation, ax)
         return ax
 
+    @property
+    def summary(self) -> str:
+        """The result in a sentence."""
+        return self.predictor.calibration_.summary(self.evaluation.outcomes)
+
     def blocks(self) -> list[str | pd.DataFrame]:
-        ends = [f"_{suffix(level)}" for level in self.evaluation.by_level]
+        evaluation, calibration = self.evaluation, self.predictor.calibration_
+        ends = [f"_{suffix(level)}" for level in evaluation.by_level]
+        shown = {key: value for key, value in self.metrics.items() if self._is_telling(key, ends)}
         names = dict.fromkeys(
-            key.removesuffix(end) for key in self.metrics for end in ends if key.endswith(end)
+            key.removesuffix(end) for key in shown for end in ends if key.endswith(end)
         )
         by_level = pd.DataFrame(
-            {"metric": list(names)}
+            {"metric": [name.replace("_", " ") for name in names]}
             | {
-                f"{end[1:]}%": [self.metrics.get(name + end, np.nan) for name in names]
+                f"at {end[1:]}%": [self.metrics.get(name + end, np.nan) for name in names]
                 for end in ends
             }
         )
-        rest = {key: value for key, value in self.metrics.items() if not key.endswith(tuple(ends))}
+        rest = {key: value for key, value in shown.items() if not key.endswith(tuple(ends))}
         return [
-            f"{type(self.predictor).__name__} on {count(len(self))}",
-            f"Guarantee: {self.predictor.guarantee.statement}",
-            *promise_lines(self.predictor, self.evaluation.level),
+            self.summary,
             *(
                 f"{claim.words.capitalize()} is only {claim.rate:.1%} on these rows, clearly below "
                 f"the {suffix(1 - claim.bound)}% asked for."
-                for claim in self.evaluation.outcomes.claims
+                for claim in evaluation.outcomes.claims
                 if ClaimTest(claim).p_values()[0] < _CLEARLY
             ),
+            f"Measured: {type(self.predictor).__name__} on {count(len(self))}",
+            f"Promise: {calibration.promise(evaluation.level)}",
+            f"Guarantee: {self.predictor.guarantee.statement}",
             *as_lines(self.assumptions),
             by_level,
             *([pd.DataFrame([rest])] if rest else []),
             *group_blocks(self),
         ]
 
+    def _is_telling(self, key: str, ends: list[str]) -> bool:
+        """Whether a metric is defined, repeats no other, and counts something that happened."""
+        value, evaluation = self.metrics[key], self.evaluation
+        of_groups = key.startswith("worst_group_") or key.endswith(tuple(f"_gap{e}" for e in ends))
+        return not (
+            np.isnan(value)
+            or (value == 0 and "_rate_" in key)
+            or (of_groups and not evaluation.groupings)
+            or (key.startswith("size_stratified_") and value == self.metrics.get(key[16:]))
+            or any(one.root and one.name == key for one in evaluation.outcomes.averaged)
+        )
+
 
 def group_blocks(report: Report) -> list[pd.DataFrame]:
-    """The main columns of ``groups`` at the first level, if there are groups."""
-    outcomes, end = report.evaluation.outcomes, suffix(report.evaluation.level)
-    shown = [f"{claim.name}_{end}" for claim in outcomes.claims]
-    shown.append(metrics.key_of(outcomes.size or outcomes.cost, end))
-    if not report.evaluation.groupings:
-        return []
-    return [report.groups.filter(["grouping", "group", "rows", *shown]).iloc[1:]]
+    """The groups at the first level, worst first, if there are any."""
+    evaluation, outcomes = report.evaluation, report.evaluation.outcomes
+    groupings = (evaluation.groupings | evaluation.crosses).items()
+    claims = ((claim, *grouping) for claim in outcomes.claims for grouping in groupings)
+    title, size = report.predictor.calibration_.title, outcomes.size or outcomes.cost
+    return [metrics.worst_first(claims, title, size=size)] if groupings else []
 
 
 def evaluate(

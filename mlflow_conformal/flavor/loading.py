@@ -2,6 +2,9 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,9 @@ from mlflow_conformal.predictors.base import Predictor
 from mlflow_conformal.shipping.code import Code, take_off_path
 from mlflow_conformal.shipping.files import Files, local_path
 from mlflow_conformal.storage import archive
+from mlflow_conformal.storage.judge import FILES, read_judge
+
+_KEPT: ContextVar[dict[str, "Loaded"] | None] = ContextVar("kept", default=None)
 
 
 class NotConformalError(ConformalError):
@@ -46,7 +52,25 @@ class Loaded:
 
 def load(model_uri: str | os.PathLike[str], dst_path: str | None = None) -> Loaded:
     """Fetch, verify and load a saved model."""
-    uri = os.fspath(model_uri)
+    uri, kept = os.fspath(model_uri), _KEPT.get()
+    if kept is None or "@" in uri or uri.endswith("latest"):
+        return _load(uri, dst_path)
+    if uri not in kept:
+        kept[uri] = _load(uri, dst_path)
+    return kept[uri]
+
+
+@contextmanager
+def loading_once() -> Iterator[None]:
+    """In this block a model is loaded once, unless its URI may come to mean another."""
+    token = _KEPT.set({})
+    try:
+        yield
+    finally:
+        _KEPT.reset(token)
+
+
+def _load(uri: str, dst_path: str | None) -> Loaded:
     if uri.startswith(("models:", "runs:", "mlflow-artifacts:")):
         require_server()
     path = local_path(uri) if dst_path is None else None
@@ -77,10 +101,23 @@ def configured_level(config: dict[str, Any]) -> float | None:
     return None if config.get("confidence") is None else float(as_level(config["confidence"]))
 
 
+def load_judge(uri: str) -> Predictor:
+    """A stored predictor that can judge answers. Its model is fetched only if that takes code."""
+    with tempfile.TemporaryDirectory() as local:
+        data = f"{uri}/{metadata_of(uri).flavors[FLAVOR_NAME]['data']}"
+        with as_conformal_error(f"Fetching the scores of {uri}"):
+            files = [
+                mlflow.artifacts.download_artifacts(f"{data}/{n}", dst_path=local) for n in FILES
+            ]
+            judge = read_judge(Path(files[0]).parent)
+    return load(uri).predictor if judge is None else judge
+
+
 def metadata_of(uri: str) -> Model:
     """The ``MLmodel`` file of a model in a store, without the rest."""
     with tempfile.TemporaryDirectory() as local:
-        file = mlflow.artifacts.download_artifacts(f"{uri}/MLmodel", dst_path=local)
+        with as_conformal_error(f"Fetching the model {uri!r}"):
+            file = mlflow.artifacts.download_artifacts(f"{uri}/MLmodel", dst_path=local)
         return _metadata(Path(file).parent, uri)
 
 

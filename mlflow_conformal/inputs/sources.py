@@ -39,10 +39,13 @@ def labelled(X: TableLike, y: TableLike) -> "LocalRows | SparkRows":
     if isinstance(y, Mapping) or (hasattr(y, "columns") and len(y.columns) > 1):
         frame = as_data(y)
         return _with_targets(data, frame, frame.columns.tolist())
-    shape = np.shape(y[:1]) if isinstance(y, list | tuple) else getattr(y, "shape", ())
+    shape: Any = np.shape(y[:1]) if isinstance(y, list | tuple) else getattr(y, "shape", ())
     if len(shape) == 2 and shape[1] > 1:
         return LocalRows(data, _as_matrix(y, data.shape[0]))
-    return LocalRows(data, as_vector(y, "y", data.shape[0]))
+    name = getattr(y, "name", None)
+    return LocalRows(
+        data, as_vector(y, "y", data.shape[0]), [name] if name and isinstance(name, str) else None
+    )
 
 
 def _columns_named(y: PerRow, data: pd.DataFrame) -> list[str]:
@@ -59,7 +62,7 @@ def _with_targets(data: TableLike, source: pd.DataFrame, names: list[Any]) -> "L
         raise ConformalError(f"The targets must have distinct names, not {listing(names)}.")
     columns = [column_of(source, name) for name in names]
     if len(columns) == 1:
-        return LocalRows(data, as_vector(columns[0], "y", data.shape[0]))
+        return LocalRows(data, as_vector(columns[0], "y", data.shape[0]), [spell(names[0])])
     # The columns 0, 1, … of a frame are positions.
     given = None if names == list(range(len(names))) else list(map(spell, names))
     return LocalRows(data, _as_matrix(np.stack(columns, axis=1), data.shape[0]), given)
@@ -92,7 +95,7 @@ def as_one_column(y: Array) -> Array:
 
 
 class LocalRows:
-    """Rows in memory. ``y`` has one value a row, or several columns, which may have ``names``."""
+    """Rows in memory. ``y`` has one value a row, or several columns; they may have ``names``."""
 
     def __init__(self, data: TableLike, y: Array, names: list[str] | None = None) -> None:
         self.data, self.y, self.names = data, y, names
@@ -101,6 +104,11 @@ class LocalRows:
     def outputs(self) -> list[str] | None:
         """The names of several targets, or else their positions; None for one target."""
         return None if self.y.ndim == 1 else self.names or list(map(str, range(self.y.shape[1])))
+
+    @property
+    def target(self) -> str | None:
+        """The name of a single target, if it has one."""
+        return self.names[0] if self.names and self.y.ndim == 1 else None
 
     def __len__(self) -> int:
         return len(self.y)

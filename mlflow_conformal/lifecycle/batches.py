@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from mlflow.entities.model_registry import ModelVersion
 
-from mlflow_conformal.evaluation.drift import ALARM_LEVEL, Monitor
+from mlflow_conformal.evaluation.drift import ALARM_LEVEL, Line, Monitor
 from mlflow_conformal.evaluation.evidence import Evidence, Terms
 from mlflow_conformal.evaluation.repeats import Hashes
 from mlflow_conformal.evaluation.validity import ALL, subject
@@ -57,6 +58,14 @@ def replay(journal: Journal, own: Entry | None = None) -> Replayed:
         if entry not in counted:
             counted[entry] = monitor.add(entry.name, Evidence.from_bytes(journal.read(entry)))
     return Replayed(monitor, entries, counted)
+
+
+def history_table(monitor: Monitor, version: ModelVersion) -> pd.DataFrame:
+    """One row for each of a version's batches."""
+    table = pd.DataFrame(monitor.history.values(), columns=Line._fields)
+    for name in ("start", "end", "checked"):
+        table[name] = pd.to_datetime(table[name], format="ISO8601", utc=name == "checked")
+    return table.assign(version=str(version.version))
 
 
 def _add_format_1(monitor: Monitor, journal: Journal, entries: list[Entry], error: float) -> None:

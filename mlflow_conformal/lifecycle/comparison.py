@@ -9,6 +9,7 @@ from mlflow_conformal.core.types import PerRow, TableLike
 from mlflow_conformal.evaluation.comparison import Comparison, rank_predictors
 from mlflow_conformal.evaluation.description import settings
 from mlflow_conformal.evaluation.grouping import GroupsLike
+from mlflow_conformal.evaluation.observation import or_usual
 from mlflow_conformal.flavor.connection import require_server
 from mlflow_conformal.flavor.loading import load_model
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, in_run
@@ -21,7 +22,7 @@ def compare(
     predictors: Mapping[str, Predictor | str],
     X: TableLike,
     y: PerRow,
-    confidence: float = 0.9,
+    confidence: float | None = None,
     groups: GroupsLike = None,
     log: bool = True,
     time: PerRow = None,
@@ -59,6 +60,7 @@ def compare(
     if log:
         require_server()
     loaded = {name: load_model(p) if isinstance(p, str) else p for name, p in predictors.items()}
+    confidence = or_usual(confidence, next(iter(loaded.values())))
     comparison = rank_predictors(
         loaded, Sample.of(X, y, time, entity, independent, unseen), as_level(confidence), groups
     )
@@ -69,6 +71,8 @@ def compare(
         parent.params({"confidence": confidence, "predictors": len(loaded)})
         parent.client.set_tag(run_id, f"{PREFIX}.best", comparison.best or "none")
         parent.note(comparison)
+        if comparison.best is not None:
+            parent.metrics(comparison.reports[comparison.best].finite_metrics)
         parent.table(comparison.table, "comparison.json")
         parent.figure(comparison.plot, "comparison.png")
         for place, (name, refuted) in enumerate(

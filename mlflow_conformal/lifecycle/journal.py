@@ -22,6 +22,8 @@ from mlflow_conformal.lifecycle import tags
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog
 from mlflow_conformal.lifecycle.versions import unless_missing, uri_of
 
+ATTEMPTS = "attempts"
+
 
 def run_beside(version: ModelVersion, name: str, tags: dict[str, str]) -> str:
     """The id of a new, finished run, in the version's own experiment if that is still there."""

@@ -18,7 +18,7 @@ from mlflow_conformal.core.errors import count
 from mlflow_conformal.core.types import PerRow, TableLike
 from mlflow_conformal.evaluation.description import settings
 from mlflow_conformal.evaluation.display import Displayed
-from mlflow_conformal.evaluation.drift import Line, Monitor
+from mlflow_conformal.evaluation.drift import Monitor
 from mlflow_conformal.evaluation.evidence import Evidence, digest
 from mlflow_conformal.evaluation.grouping import GroupsLike
 from mlflow_conformal.evaluation.observation import Evaluation, observe
@@ -26,11 +26,13 @@ from mlflow_conformal.evaluation.premises import refuse_seen_rows
 from mlflow_conformal.evaluation.report import Report, group_blocks
 from mlflow_conformal.evaluation.validity import ClaimTest
 from mlflow_conformal.flavor.loading import load
-from mlflow_conformal.lifecycle.batches import BATCHES, replay
+from mlflow_conformal.lifecycle import descriptions
+from mlflow_conformal.lifecycle.batches import BATCHES, history_table, replay
 from mlflow_conformal.lifecycle.journal import Journal
 from mlflow_conformal.lifecycle.moves import moves_of
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part, retried
-from mlflow_conformal.lifecycle.tags import reread, set_tag, tag, tag_key
+from mlflow_conformal.lifecycle.status import log_page
+from mlflow_conformal.lifecycle.tags import has_alarmed, reread, set_tag, tag
 from mlflow_conformal.lifecycle.tracking import group_metrics
 from mlflow_conformal.lifecycle.versions import (
     alias_in,
@@ -110,13 +112,13 @@ class Check(Displayed):
     @property
     def over_covers(self) -> bool:
         """Whether this batch was covered more often than chance explains."""
-        return bool(1 - ClaimTest(self.report.evaluation.claim).p_values(fewer=1)[0] < 0.01)
+        return ClaimTest(self.report.evaluation.claim).exceeded(0.01)
 
     @property
     def reasons(self) -> list[str]:
         """The state in sentences."""
         own, claim = self._own, self.report.evaluation.claim
-        rows, what = own["rows"], claim.name.capitalize()
+        rows, what = own["rows"], claim.words.capitalize()
         overall = (own["coverage"] * rows).sum() / max(rows[own["coverage"].notna()].sum(), 1)
         reasons = [
             f"{what} is {claim.rate:.1%} on this batch of {count(len(self.report))}, and "
@@ -132,8 +134,8 @@ class Check(Displayed):
         vacuous = self.report.evaluation.outcomes.vacuous
         if vacuous is not None and vacuous.mean() >= 0.01:
             reasons.append(
-                f"{vacuous.mean():.1%} of its rows are covered only by being unbounded. Their "
-                "categories are unseen or too small."
+                f"{vacuous.mean():.1%} of its rows {self.report.evaluation.outcomes.why_vacuous}. "
+                "Their categories are unseen or too small."
             )
         if self.alarm:
             more = len(self.alarms) - _MOST_SUBJECTS
@@ -160,9 +162,13 @@ class Check(Displayed):
         matplotlib.axes.Axes
             With the plot.
         """
+        return self._draw(self.history, ax)
+
+    def _draw(self, history: pd.DataFrame, ax: "Axes | None") -> "Axes":
         from mlflow_conformal.evaluation import plots
 
-        return plots.timeline(self.history, self.report.evaluation.claim, plots.axes(ax))
+        claim = self.report.evaluation.claim
+        return plots.timeline(history, claim.name, float(1 - claim.bound), plots.axes(ax))
 
     def blocks(self) -> list[str | pd.DataFrame]:
         heading = f"{self.uri}: {'ALARM' if self.alarm else 'no alarm'}"
@@ -233,13 +239,19 @@ def add_batch(
     entry = journal.add(BATCHES, len(journal.entries(BATCHES)) + 1, name, "parquet", content)
     journal.refresh()
     replayed = replay(journal, entry)
-    alarms = _keep_alarms(journal.version, journal.level, replayed.monitor.alarms)
+    version, was_calm = journal.version, not has_alarmed(journal.version)
+    alarms = _keep_alarms(version, journal.level, replayed.monitor.alarms)
     replayed.save_if_due(journal)
     histories = histories_of(journal, replayed.monitor, alias)
     counted, uri = replayed.counted[entry], uri_of(journal.version)
     result = Check(uri, report, alarms, counted, entry.run_id, *histories)
     if result.counted:
         retried(partial(_publish, result))
+    descriptions.refresh(version.name, [version.version], report.predictor)
+    if result.alarm:  # The UI shows a finished run with a green tick.
+        mlflow.MlflowClient().set_terminated(result.run_id, "FAILED")
+    if result.alarm and was_calm:
+        log_page(version.name, result.run_id)
     return result
 
 
@@ -248,13 +260,7 @@ def histories_of(
 ) -> tuple[pd.DataFrame, Callable[[int | None], list[pd.DataFrame]]]:
     """A monitor's own history, and a way to those of the alias's earlier holders."""
     version = journal.version
-    return _history(monitor, version), partial(_earlier, version, alias, journal.level)
-
-
-def has_alarmed(version: ModelVersion) -> bool:
-    """Whether any check of the version has raised an alarm."""
-    raised = any(key.startswith(tag_key("alarm.")) for key in version.tags)
-    return raised or tag(version, "last_check") == "alarm"
+    return history_table(monitor, version), partial(_earlier, version, alias, journal.level)
 
 
 def _batch_name(evaluation: Evaluation, evidence: Evidence) -> str:
@@ -283,13 +289,6 @@ def _keep_alarms(version: ModelVersion, level: Fraction, found: list[str]) -> li
     return found or [*filter(None, [tag(version, name)])]
 
 
-def _history(monitor: Monitor, version: ModelVersion) -> pd.DataFrame:
-    table = pd.DataFrame(monitor.history.values(), columns=Line._fields)
-    for name in ("start", "end", "checked"):
-        table[name] = pd.to_datetime(table[name], format="ISO8601", utc=name == "checked")
-    return table.assign(version=str(version.version))
-
-
 def _earlier(
     version: ModelVersion, alias: str | None, level: Fraction, most: int | None
 ) -> list[pd.DataFrame]:
@@ -302,7 +301,7 @@ def _earlier(
         for n in others[::-1]
     )
     return [
-        _history(replay(Journal(one, "monitor", level)).monitor, one)
+        history_table(replay(Journal(one, "monitor", level)).monitor, one)
         for one in found
         if one is not None
     ]
@@ -310,8 +309,6 @@ def _earlier(
 
 def _publish(result: Check) -> None:
     """Log the batch's metrics at the number of rows so far, and redraw the plot."""
-    from mlflow_conformal.evaluation import plots
-
     log, report, own = RunLog(result.run_id), result.report, result._own
     state = {"log10_evidence": float(own["evidence"].iloc[-1]), "alarm": float(result.alarm)}
     log.metrics(report.finite_metrics | group_metrics(report) | state, step=int(own["rows"].sum()))
@@ -320,5 +317,4 @@ def _publish(result: Check) -> None:
     table = report.groups.assign(batch=len(own)).to_json(orient="split", index=False)
     log.client.log_text(log.run_id, table, f"groups/{len(own):06d}.json")
     log.note(result, replace=True)
-    history, claim = result._back(_HOLDERS_DRAWN), report.evaluation.claim
-    log.figure(lambda ax: plots.timeline(history, claim, plots.axes(ax)), "coverage_over_time.png")
+    log.figure(partial(result._draw, result._back(_HOLDERS_DRAWN)), "coverage_over_time.png")

@@ -9,7 +9,7 @@ import json
 import re
 import secrets
 import uuid
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from time import monotonic, sleep
 
@@ -25,6 +25,10 @@ _LONGEST_TRAIL = 200
 # Unity Catalog allows 50 tags of 1,000 characters, so older moves go to a run.
 _LONGEST_TRAIL_ON_UNITY, _MOST_TAGS_ON_UNITY = 90, 20
 _ARCHIVE = "moves.json"
+_SENTENCE = re.compile(
+    r"(\S+): (\w+) from version (\w+) to (\d+)( \(unfinished\))?"
+    r"(?:; evidence in run (\S+?))?(?:; rollbacks go to (.+))?"
+)
 # A move that stays unfinished for so long was cut short.
 _SECONDS_TO_FINISH = 5
 
@@ -57,6 +61,24 @@ class Move:
     time: str
     done: bool = False
 
+    def __str__(self) -> str:
+        """As its tag holds it."""
+        return (
+            f"{self.time}: {self.action} from version {self.previous or 'none'} to {self.version}"
+            + " (unfinished)" * (not self.done)
+            + f"; evidence in run {self.run_id}" * bool(self.run_id)
+            + f"; rollbacks go to {', '.join(self.trail[::-1])}" * bool(self.trail)
+        )
+
+
+def _read(text: str) -> Move:
+    """The inverse of ``str``. Format 1 has JSON."""
+    if (found := _SENTENCE.fullmatch(text)) is None:
+        return Move(**json.loads(text))
+    time, action, previous, version, unfinished, run_id, trail = found.groups()
+    back, previous = re.findall(r"\d+", trail or "")[::-1], None if previous == "none" else previous
+    return Move(action, version, previous, back, run_id, time, not unfinished)
+
 
 def _tagged(model: RegisteredModel) -> dict[str, str]:
     return {key: value for key, value in model.tags.items() if key.startswith(tag_key("history."))}
@@ -75,7 +97,7 @@ def _written(model: RegisteredModel, alias: str) -> dict[str, Move]:
         tag_key(f"history.{as_stored(model, alias)}."),
     )
     own = [key for key in sorted(every) if re.fullmatch(rf"{re.escape(prefix)}\d+.\w{{4}}", key)]
-    return {key: Move(**json.loads(every[key])) for key in own}
+    return {key: _read(every[key]) for key in own}
 
 
 def _make_room(model: RegisteredModel) -> None:
@@ -85,7 +107,7 @@ def _make_room(model: RegisteredModel) -> None:
         with in_run(f"history {model.name}", child=True) as run_id:
             client.log_dict(run_id, _archived(model) | tagged, _ARCHIVE)
         client.set_registered_model_tag(model.name, tag_key("archive"), run_id)
-        for key in [key for key, value in tagged.items() if json.loads(value)["done"]]:
+        for key in [key for key, value in tagged.items() if _read(value).done]:
             client.delete_registered_model_tag(model.name, key)
 
 
@@ -164,7 +186,7 @@ def move(
         key = tag_key(f"history.{alias}.{len(known) + 1:05d}-{uuid.uuid4().hex[:4]}")
         now = datetime.now(UTC).isoformat(timespec="seconds")
         entry = Move(action, version, previous, trail, run_id, now)
-        client.set_registered_model_tag(before.name, key, json.dumps(asdict(entry)))
+        client.set_registered_model_tag(before.name, key, str(entry))
         try:
             if unmoved().keys() <= {*known, key}:
                 break
@@ -175,5 +197,5 @@ def move(
         sleep(secrets.randbelow(300) / 1000)
     client.set_registered_model_alias(before.name, alias, version)
     entry = replace(entry, done=True)
-    client.set_registered_model_tag(before.name, key, json.dumps(asdict(entry)))
+    client.set_registered_model_tag(before.name, key, str(entry))
     return entry

@@ -15,11 +15,12 @@ from mlflow_conformal.evaluation.description import settings
 from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.gate import Decision, gate
 from mlflow_conformal.flavor.loading import NotConformalError, load
-from mlflow_conformal.lifecycle.journal import Journal
-from mlflow_conformal.lifecycle.monitor import has_alarmed
+from mlflow_conformal.lifecycle import descriptions
+from mlflow_conformal.lifecycle.journal import ATTEMPTS, Journal
 from mlflow_conformal.lifecycle.moves import AliasMovedError, Move, move, trail_of
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, in_run
-from mlflow_conformal.lifecycle.tags import set_tag
+from mlflow_conformal.lifecycle.status import log_page
+from mlflow_conformal.lifecycle.tags import has_alarmed, set_tag
 from mlflow_conformal.lifecycle.tracking import write_report
 from mlflow_conformal.lifecycle.versions import (
     holder,
@@ -30,7 +31,6 @@ from mlflow_conformal.lifecycle.versions import (
     uri_of,
 )
 
-_ATTEMPTS = "attempts"
 P = TypeVar("P", bound="Promotion")
 
 
@@ -129,7 +129,7 @@ def promote(
             notes.append(f"Version {previous} is not a conformal model, so it sets no bar.")
     level = challenger.served.options.confidence if confidence is None else confidence
     attempts = Journal(version, "attempt", as_level(level))
-    entries = attempts.entries(_ATTEMPTS)
+    entries = attempts.entries(ATTEMPTS)
     earlier = [Evidence.from_bytes(attempts.read(entry)) for entry in entries]
     decision = gate(
         challenger.predictor, X, y, level, champion=champion, earlier=earlier, **options
@@ -144,7 +144,7 @@ def promote(
     if dry_run:
         return result
     attempts.start(settings(challenger.predictor))
-    attempts.add(_ATTEMPTS, len(entries) + 1, "rows", "parquet", decision.evidence.to_bytes())
+    attempts.add(ATTEMPTS, len(entries) + 1, "rows", "parquet", decision.evidence.to_bytes())
     # The logged model may be in another tracking store, or be an imported folder.
     logged = unless_missing(mlflow.get_logged_model, challenger.metadata.model_id or "none")
     with in_run(f"promote {model.name} v{number}", child=True) as run_id:
@@ -179,14 +179,15 @@ def conclude(
             result = replace(result, outcome="inconclusive", reasons=[str(error)])
             _record(log, version, result, confidence)
     log.note(result)
+    descriptions.refresh(model.name, [result.version, result.previous])
+    if result.moved:
+        log_page(model.name, log.run_id)
     return result
 
 
 def _record(log: RunLog, version: ModelVersion, result: Promotion, confidence: float) -> None:
     facts = {
         "gate": result.outcome,
-        "gate.alias": result.alias,
-        "gate.confidence": confidence,
         "gate.previous": result.previous or "none",
         "gate.reasons": " ".join(result.reasons),
         "gate.run_id": log.run_id,
@@ -194,7 +195,12 @@ def _record(log: RunLog, version: ModelVersion, result: Promotion, confidence: f
     for name, value in facts.items():
         set_tag(version, name, value)
     log.client.set_tag(log.run_id, f"{PREFIX}.gate", result.outcome)
-    log.client.log_dict(log.run_id, facts | {"gate.reasons": result.reasons}, "decision.json")
+    more = {
+        "gate.alias": result.alias,
+        "gate.confidence": confidence,
+        "gate.reasons": result.reasons,
+    }
+    log.client.log_dict(log.run_id, facts | more, "decision.json")
 
 
 def rollback(name: str, alias: str = "champion", force: bool = False) -> Move:
@@ -236,4 +242,6 @@ def rollback(name: str, alias: str = "champion", force: bool = False) -> Move:
             f"The last check of version {target.version} raised an alarm, so its guarantee does "
             "not hold either. Recalibrate instead, or force the rollback."
         )
-    return move(model, alias, "rollback", str(target.version), trail)
+    done = move(model, alias, "rollback", str(target.version), trail)
+    descriptions.refresh(name, [done.version, done.previous])
+    return done

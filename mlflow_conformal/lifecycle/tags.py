@@ -37,6 +37,16 @@ def set_tag(version: ModelVersion, name: str, value: object) -> None:
     )
 
 
+def alarms_of(version: ModelVersion) -> list[str]:
+    """What alarmed first at each level."""
+    return [value for key, value in version.tags.items() if key.startswith(tag_key("alarm."))]
+
+
+def has_alarmed(version: ModelVersion) -> bool:
+    """Whether any check of the version has raised an alarm."""
+    return bool(alarms_of(version)) or tag(version, "last_check") == "alarm"
+
+
 def reread(version: ModelVersion) -> ModelVersion:
     """The version with its tags as they are now."""
     return mlflow.MlflowClient().get_model_version(version.name, str(version.version))

@@ -9,11 +9,12 @@ from mlflow.models import Model
 from mlflow.models.model import ModelInfo
 
 from mlflow_conformal.core.checks import suffix
-from mlflow_conformal.core.errors import ConformalError, suggestion
+from mlflow_conformal.core.errors import ConformalError, count, suggestion
 from mlflow_conformal.evaluation.description import describe, settings
 from mlflow_conformal.evaluation.evidence import digest
 from mlflow_conformal.evaluation.report import Report
 from mlflow_conformal.flavor import FLAVOR_NAME, saving
+from mlflow_conformal.lifecycle import descriptions
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, as_markdown, as_params, in_run, key_part
 from mlflow_conformal.lifecycle.tags import on_unity_catalog, tag_key
 from mlflow_conformal.lifecycle.versions import require_usable_name
@@ -98,12 +99,16 @@ def log_model(
             log.table(predictor.candidates, f"{log.free_folder('auto')}/candidates.json")
         if report is not None:
             write_report(log, report, plots)
-        log.note(describe(predictor).summary, *([] if report is None else [report]))
+        log.note(*([] if report is None else [report]), describe(predictor).summary)
     if registered_model_name is not None:
         ours = f"{PREFIX}."
         tags = {
             tag_key(k.removeprefix(ours)) if k.startswith(ours) else k: v for k, v in tags.items()
         }
+        if report is not None:
+            tags[tag_key("measured")] = (
+                f"On {count(len(report))}, {report.summary[:1].lower()}{report.summary[1:]}"[:500]
+            )
         version = mlflow.register_model(info.model_uri, registered_model_name, tags=tags)
         info.registered_model_version = version.version
         log.client.update_model_version(
@@ -111,6 +116,7 @@ def log_model(
             str(version.version),
             as_markdown(describe(predictor, options.get("confidence"))),
         )
+        descriptions.refresh(version.name, [version.version])
     return info
 
 

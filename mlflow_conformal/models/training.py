@@ -52,11 +52,18 @@ class Training:
         return _folds(len(self), n_folds, self.seed)
 
     def errors(self) -> Array:
-        """Absolute residuals, or one minus the true class's probability."""
+        """Absolute residuals, averaged over any targets; or 1 − the true class's probability."""
         output, y = self.batch.output, self.y
+        if output.shape != y.shape:
+            return np.asarray(1 - output[np.arange(len(y)), y])
         return np.asarray(
-            np.abs(y - output) if output.shape == y.shape else 1 - output[np.arange(len(y)), y]
+            np.abs(y - output) if y.ndim == 1 else np.abs(own_units(y - output)).mean(1)
         )
+
+
+def own_units(values: Array) -> Array:
+    """Each of several columns over its standard deviation. A single one stays as it is."""
+    return values if values.ndim == 1 else values / np.where((unit := values.std(axis=0)), unit, 1)
 
 
 def _folds(rows: int, n_folds: int, seed: int) -> list[tuple[Array, Array]]:

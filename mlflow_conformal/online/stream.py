@@ -25,6 +25,10 @@ def streamable(predictor: object) -> ConformalPredictor[Any]:
     if not isinstance(predictor := as_predictor(predictor), ConformalPredictor):
         raise ConformalError(f"A predictor for {predictor.task} has no scores to stream.")
     predictor.calibration_.require_extensible("A stream")
+    if predictor.calibration_.outputs is not None:
+        raise ConformalError(
+            "A stream takes one target a row. Give each horizon its own rows, with Groups of them."
+        )
     return predictor
 
 

@@ -17,7 +17,7 @@ from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.parts import State
 from mlflow_conformal.core.types import Array, Codes
 from mlflow_conformal.inputs.table import Table
-from mlflow_conformal.predictors.conformal_calibration import ConformalCalibration
+from mlflow_conformal.predictors.conformal_calibration import CATEGORY, ConformalCalibration
 from mlflow_conformal.predictors.members import Readings
 from mlflow_conformal.ranking.distribution import Distribution
 from mlflow_conformal.ranking.split import Level, Placement, Ranking, rank
@@ -29,7 +29,7 @@ SHARED_FIELDS = (
     Field("status", str),
     Field("calibration_id", str),
 )
-CATEGORY, UNSEEN_CATEGORY = "category", "(unseen)"
+UNSEEN_CATEGORY = "(unseen)"
 _READING = "reading/"
 _STATUSES = np.array(["ok", "unbounded", "unseen_category", "empty"], dtype=object)
 
@@ -71,7 +71,7 @@ class StreamResult:
     @property
     def coverage(self) -> float:
         """The share of rows that were covered."""
-        return float(self.covered.mean())
+        return float(self.covered.mean()) if len(self.covered) else float("nan")
 
 
 # From the rows' own p-values, and the categories whose levels are wanted, to those levels.
@@ -239,4 +239,11 @@ class ConformalAnswers(Answers):
             np.broadcast_to(v, len(self))
             for v in (codes, *np.array([sizes, expected], np.float32)[:, codes])
         )
-        return Claim("coverage", ~covered, error, None, within, Basis(*basis))
+        return Claim(
+            "coverage",
+            ~covered if covered.dtype == bool else 1 - covered,
+            error,
+            None,
+            within,
+            Basis(*basis),
+        )

@@ -84,7 +84,7 @@ class Predictor(Part):
         """
         rows = labelled(X, y).local()
         kind = "float" if rows.y.dtype.kind in "fiu" else "label"
-        calibration = Calibration(Schema.of(rows.data), target_kind=kind)
+        calibration = Calibration(Schema.of(rows.data), target_kind=kind, target=rows.target)
         calibration.rows = UsedRows(fingerprints(*calibration.read(rows)))
         self.calibration_ = calibration
         return self

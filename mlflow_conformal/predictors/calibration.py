@@ -6,7 +6,8 @@ from fractions import Fraction
 import pandas as pd
 
 from mlflow_conformal.core.assumptions import UNRECORDED, Assumption
-from mlflow_conformal.core.checks import refuse_rows
+from mlflow_conformal.core.checks import refuse_rows, suffix
+from mlflow_conformal.core.contracts import Outcomes
 from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.parts import Part
@@ -47,6 +48,8 @@ class Calibration(Part, kind="calibration"):
         How a file's targets are read, unless there are ``classes``.
     outputs : list of str, optional
         If ``y`` has several columns, their names, or else their positions as text.
+    target : str, optional
+        The name of a single ``y``.
     """
 
     schema: Schema
@@ -61,6 +64,7 @@ class Calibration(Part, kind="calibration"):
     selection_rows: UsedRows = _NO_ROWS
     target_kind: str = "float"
     outputs: list[str] | None = None
+    target: str | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -122,9 +126,18 @@ class Calibration(Part, kind="calibration"):
         """The model and the method, in words."""
         return {}
 
-    def promise(self, confidence: Fraction) -> str | None:
-        """What is promised, in a sentence, if that is not coverage at this level."""
-        return None
+    def promise(self, confidence: Fraction) -> str:
+        """What is promised, in a sentence."""
+        return f"Its answers keep their claims at a level of {suffix(confidence)}%."
+
+    def summary(self, outcomes: Outcomes) -> str:
+        """How some answers fared, in a sentence."""
+        rates = [f"{one.words} was {one.rate:.1%}" for one in outcomes.claims if one.rate >= 0]
+        return f"{', '.join(rates) or 'no answer was of a kind that is promised'}.".capitalize()
+
+    def title(self, grouping: str) -> str:
+        """One of the task's groupings, by the name of the column that decides it."""
+        return grouping
 
     def rows_needed(self, confidence: Fraction) -> int:
         """The calibration rows that a category needs for bounded answers."""

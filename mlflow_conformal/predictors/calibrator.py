@@ -101,6 +101,7 @@ class Calibrator:
                 schema,
                 confidence=recipe.confidence,
                 outputs=shown.outputs,
+                target=shown.target,
                 scorer=recipe.scorer,
                 members=Members([member]),
                 seed=seed,

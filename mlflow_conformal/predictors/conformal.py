@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 from sklearn.utils import Tags
 
 from mlflow_conformal.core.autolog import without_autologging
-from mlflow_conformal.core.checks import as_vector
 from mlflow_conformal.core.contracts import (
     CONFIDENCE,
     SMOOTHING,
@@ -20,7 +19,7 @@ from mlflow_conformal.core.contracts import (
 from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.parts import changed
 from mlflow_conformal.core.types import Array, Estimator, PerRow, Seed, TableLike
-from mlflow_conformal.inputs.sources import LocalRows
+from mlflow_conformal.inputs.sources import LocalRows, labelled
 from mlflow_conformal.inputs.table import Table, as_data, column_of
 from mlflow_conformal.predictors.answers import ConformalAnswers
 from mlflow_conformal.predictors.calibrator import Calibrator, Population, Recipe
@@ -38,11 +37,14 @@ A = TypeVar("A", bound=ConformalAnswers)
 class ConformalPredictor(ScoredPredictor, Generic[A]):
     """A predictor that ranks scores. A task supplies its scorer, its signals and its answers."""
 
-    _answers: ClassVar[type[ConformalAnswers]]
     model: Estimator
     weights: SignalLike
     cv: Folds
     random_state: Seed
+
+    @property
+    def _answers(self) -> type[ConformalAnswers]:
+        raise NotImplementedError
 
     def _scorer(self) -> Scorer:
         raise NotImplementedError
@@ -91,7 +93,7 @@ class ConformalPredictor(ScoredPredictor, Generic[A]):
             raise ConformalError("cv= needs rows in memory. With Spark, fit a model and calibrate.")
         if isinstance(self.cv, Iterator):  # It can be neither read again nor saved.
             self.cv = list(self.cv)
-        recipe = recipe_of(self)
+        recipe = self._recipe(sample)
         self.calibration_ = Calibrator.start(recipe, sample).cross_fit(recipe, sample, fit_params)
         return self
 
@@ -114,7 +116,13 @@ class ConformalPredictor(ScoredPredictor, Generic[A]):
 
     def judge(self, answers: Answers, y: PerRow) -> Outcomes:
         assert isinstance(answers, ConformalAnswers)
-        return answers.judge(self._calibration.scorer.targets(as_vector(y, "y", len(answers))))
+        return answers.judge(self._targets(y, len(answers)))
+
+    def _targets(self, y: TableLike, rows: int) -> Array:
+        calibration = self._calibration
+        return calibration.scorer.targets(
+            calibration.aligned(labelled(np.empty((rows, 0)), y).local())
+        )
 
     def _recalled(self, record: Mapping[str, Array], request: Request) -> A:
         if self._calibration.scores.held_out_by is not None:  # Each member's output is gone.

@@ -1,5 +1,6 @@
 """What a conformal predictor keeps: its members, and their scores on the calibration rows."""
 
+import re
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ import pandas as pd
 from mlflow_conformal.core.assumptions import Assumption
 from mlflow_conformal.core.categories import MISSING, Categories
 from mlflow_conformal.core.checks import suffix
-from mlflow_conformal.core.errors import ConformalError, UnboundedWarning, count
+from mlflow_conformal.core.contracts import Outcomes
+from mlflow_conformal.core.errors import ConformalError, UnboundedWarning, count, in_words
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.inputs.sources import LocalRows
 from mlflow_conformal.inputs.table import Table
@@ -25,6 +27,8 @@ from mlflow_conformal.predictors.unseen import refuse_trained_rows
 from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.ranking.split import rows_needed
 
+CATEGORY = "category"
+_OWN = re.compile(f"(class and )?{CATEGORY}")
 _NO_SCORES = CalibrationSet({}, np.zeros(0, np.int8))
 
 
@@ -126,6 +130,30 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
         found |= {slot: f"{signals[slot]} × {own[slot]}" for slot in own.keys() & signals.keys()}
         found |= {"adapt": "auto"} if self.scores.auto else {}
         return found | ({"nonconformity": found.pop("band")} if "band" in found else {})
+
+    def promise(self, confidence: Fraction) -> str:
+        scores, text = self.scores, self.scorer.sentence(in_words(confidence), self.target, None)
+        own = set(self.scorer.levels(confidence, len(scores.sizes) - 1)) != {confidence}
+        each = (
+            f", in each {self.title(CATEGORY)}" if "mondrian" in self.members.first.signals else ""
+        )
+        each = each or ", in each class" * (scores.names is not None)
+        return f"{text}{each}.{' Some classes have a level of their own.' * own}"
+
+    def summary(self, outcomes: Outcomes) -> str:
+        claim = outcomes.claims[0]
+        text = self.scorer.sentence(in_words(claim.rate), self.target, outcomes.size)
+        return f"{text}." if text and len(outcomes.claims) == 1 else super().summary(outcomes)
+
+    def title(self, grouping: str) -> str:
+        column = getattr(self.members.first.signals.get("mondrian"), "column", None)
+        names = column if isinstance(column, list | tuple) else [column]
+        named = all(isinstance(name, str) for name in names)
+        return (
+            grouping.replace(CATEGORY, " and ".join(map(str, names)))
+            if named and _OWN.fullmatch(grouping)
+            else grouping
+        )
 
     def rows_needed(self, confidence: Fraction) -> int:
         return rows_needed((1 + confidence) / 2 if self.two_sided else confidence)

@@ -7,6 +7,7 @@ import numpy as np
 
 from mlflow_conformal.core.assumptions import Assumption
 from mlflow_conformal.core.categories import Categories
+from mlflow_conformal.core.contracts import Metric
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.inputs.sources import LocalRows, SparkRows
@@ -66,6 +67,10 @@ class Scorer(Part):
     def levels(self, confidence: Fraction, n_categories: int) -> list[Fraction]:
         """The level of each category in a request for ``confidence``."""
         return [confidence] * n_categories
+
+    def sentence(self, share: str, target: str | None, size: Metric | None) -> str | None:
+        """That a ``share`` of the answers cover; or given their ``size``, that they did."""
+        return None
 
     def settings(self) -> dict[str, str]:
         """The score, in words."""

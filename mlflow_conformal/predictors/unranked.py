@@ -13,8 +13,8 @@ from mlflow_conformal.core.contracts import Answers, Field
 from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array, Codes
 from mlflow_conformal.inputs.table import Table
-from mlflow_conformal.predictors.answers import CATEGORY, UNSEEN_CATEGORY
-from mlflow_conformal.predictors.conformal_calibration import ConformalCalibration
+from mlflow_conformal.predictors.answers import UNSEEN_CATEGORY
+from mlflow_conformal.predictors.conformal_calibration import CATEGORY, ConformalCalibration
 from mlflow_conformal.predictors.members import Readings
 from mlflow_conformal.signals.base import Signal
 from mlflow_conformal.signals.mondrian import as_categorizer

@@ -20,6 +20,8 @@ from mlflow_conformal.premises.sign import UNCHECKED, Sign
 def evidence_of_several(estimator: Estimator, X: TableLike, y: Array) -> Sign:
     """Like `training_evidence`, for a ``y`` with a column for each target or label."""
     head, final = split_pipeline(estimator)
+    if not hasattr(final, "classes_"):
+        return training_evidence(estimator, X, y)
     with warnings.catch_warnings(action="ignore"), suppress(Exception):  # It is merely opaque.
         if getattr(final, "n_outputs_", 1) == 1:
             first = make_pipeline(*head, final.estimators_[0])  # It has a member for each target.
@@ -37,10 +39,7 @@ def _recalled(forest: Estimator, X: TableLike, y: Array) -> Sign:
     leaves = read_forest(forest, X, 1)
     reached = leaves.reached[0]
     values, alone = trees_of(forest)[0].tree_.value[reached], leaves.sizes[0][reached] == 1
-    if hasattr(forest, "classes_"):
-        barred = (np.take_along_axis(values, y[..., None], axis=2) == 0).any(axis=(1, 2))
-    else:
-        barred = alone & (np.abs(values[..., 0] - y) > 1e-6 * y.std(axis=0)).any(axis=1)
+    barred = (np.take_along_axis(values, y[..., None], axis=2) == 0).any(axis=(1, 2))
     once = ~pd.DataFrame({"leaf": reached, "y": as_one_column(y)}).duplicated().to_numpy()
     reason = "its trees return their exact targets more often than duplicates would explain"
     return _verdict(alone & ~barred & once, barred, _by_chance(leaves.sizes[0]), reason)

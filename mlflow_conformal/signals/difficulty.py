@@ -19,7 +19,14 @@ from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.encoding import Encoder
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.libraries import is_fitted
-from mlflow_conformal.models.training import Training, array_batch, fit_forest, unit_of, unitless
+from mlflow_conformal.models.training import (
+    Training,
+    array_batch,
+    fit_forest,
+    own_units,
+    unit_of,
+    unitless,
+)
 from mlflow_conformal.models.votes import Summary, spread
 from mlflow_conformal.signals.base import Function, Signal, is_function, name_of
 from mlflow_conformal.signals.context import Context, in_pieces
@@ -161,16 +168,39 @@ class VarianceDifficulty(ScaledDifficulty, kind="variance_difficulty"):
     """
 
     reads_model = True
+    # Whether the model predicts several targets, for which it has no votes.
+    several_ = False
 
     def __init__(self, beta: float | None = None, scale: Scale = True) -> None:
         self.beta = beta
         self.scale = scale
 
     def summaries(self) -> Sequence[Summary]:
-        return (spread,)
+        return () if self.several_ else (spread,)
 
     def measure(self, batch: Batch) -> Array:
-        return batch.read(spread)
+        return _spread_of_several(batch) if self.several_ else batch.read(spread)
+
+
+def _spread_of_several(batch: Batch) -> Array:
+    """The trees' standard deviation, averaged over the targets, each in a unit of its own."""
+    final = getattr(batch.model, "final", None)
+    members = getattr(final, "estimators_", [])
+    forests = [final] if members and hasattr(members[0], "tree_") else members
+    if not forests or not all(hasattr(getattr(f, "estimators_", [0])[0], "tree_") for f in forests):
+        raise ConformalError(
+            f"{batch.model.describe()} is no forest, so it has no variance. Use difficulty='model'."
+        )
+
+    def spreads(forest: Estimator, X: TableLike) -> Array:
+        votes = np.array([tree.predict(X) for tree in forest.estimators_])
+        unit = forest.estimators_[0].tree_.value[..., 0].std(axis=0)
+        return np.asarray(votes.std(axis=0).reshape(X.shape[0], -1) / np.where(unit, unit, 1))
+
+    X = batch.features.to_numpy() if hasattr(batch.features, "to_numpy") else batch.features
+    parts = pieces(len(batch), PIECE_CELLS // 10 // batch.output.shape[1]) if len(batch) else []
+    found = [np.hstack([spreads(one, X[part]) for one in forests]).mean(axis=1) for part in parts]
+    return np.concatenate([np.zeros(0), *found])
 
 
 class KNNDifficulty(ScaledDifficulty, kind="knn_difficulty"):
@@ -225,6 +255,7 @@ class KNNDifficulty(ScaledDifficulty, kind="knn_difficulty"):
         self.labels_ = None
         if self.kind != "distance":
             self.labels_ = sample.y if self.kind == "std" else sample.errors()
+            self.labels_ = own_units(self.labels_)
         self._prepare()
 
     @property
@@ -253,8 +284,8 @@ class KNNDifficulty(ScaledDifficulty, kind="knn_difficulty"):
         labels = self.labels_[found]
         if self.kind == "residual":
             return labels.mean(axis=1)
-        if labels.dtype.kind == "f":
-            return (labels - labels[:, :1]).std(axis=1)  # Exactly zero for equal labels.
+        if labels.dtype.kind == "f":  # The difference makes it exactly zero for equal labels.
+            return (labels - labels[:, :1]).std(axis=1).reshape(len(labels), -1).mean(axis=1)
         # The spread of one-hot classes: the root of the share of pairs that disagree.
         return np.sqrt((labels[:, :, None] != labels[:, None, :]).mean(axis=(1, 2)))
 

@@ -12,7 +12,16 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.parts import KINDS, Part, State, changed, kind_of, restore, state_of
+from mlflow_conformal.core.parts import (
+    KINDS,
+    Part,
+    State,
+    changed,
+    fresh,
+    kind_of,
+    restore,
+    state_of,
+)
 from mlflow_conformal.core.types import Array, Estimator
 from mlflow_conformal.models.folder import ModelFolder
 from mlflow_conformal.shipping.code import OURS
@@ -81,7 +90,7 @@ class Contents:
         for name, value in state.items():
             path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
             if path in self._local_models:
-                state[name] = Path(path).name if name == "uri" else self._local_models[path]
+                state[name] = Path(path).name if name == "uri" else fresh(self._local_models[path])
         return state
 
     def encode(self, value: Any) -> Any:

@@ -11,7 +11,6 @@ from mlflow_conformal.inputs.sources import LocalRows
 from mlflow_conformal.inputs.table import Schema
 from mlflow_conformal.models.base import Batch, Model
 from mlflow_conformal.models.libraries import own_classes
-from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 from mlflow_conformal.tasks.classification.predictor import ConformalClassifier
 from mlflow_conformal.tasks.classification.task import CLASSIFICATION
 from mlflow_conformal.tasks.probabilities.predictor import VennAbers  # noqa: F401 - its kinds
@@ -44,6 +43,8 @@ def infer_task(
         return fitting[0]
     if rows.outputs:
         return REGRESSION
+    if model is not None and model.selection_.kind is not None:
+        return REGRESSION if model.selection_.kind == "values" else CLASSIFICATION
     y = pd.Series(rows.y).dropna().infer_objects()
     estimator = None if model is None else model.native()
     if hasattr(estimator, "get_params"):
@@ -54,7 +55,7 @@ def infer_task(
     sizes = y.value_counts()
     if model is not None:
         model.bind(rows.data, ())
-        table = evenly_spaced(Schema.of(rows.data).read(rows.data), SAMPLE_ROWS)
+        table = model.sample(Schema.of(rows.data).read(rows.data))
         with as_conformal_error("The model"):
             output = np.asarray(model.predict(Batch(table, model)))
         if output.size > len(output) or output.dtype.kind not in "fiu":

@@ -18,13 +18,13 @@ from mlflow_conformal.core.types import Array, Numbers
 from mlflow_conformal.inputs.fingerprints import fingerprints, uniform_draws
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.predictors.answers import (
-    CATEGORY,
     SHARED_FIELDS,
     UNSEEN_CATEGORY,
     Adapt,
     ConformalAnswers,
     StreamResult,
 )
+from mlflow_conformal.predictors.conformal_calibration import CATEGORY
 from mlflow_conformal.predictors.members import Members
 from mlflow_conformal.ranking.split import Level, Placement, SplitRanking
 from mlflow_conformal.tasks.classification.labels import label_type

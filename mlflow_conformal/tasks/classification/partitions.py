@@ -10,7 +10,7 @@ from mlflow_conformal.core.categories import Categories, joined
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.types import Array, Codes
-from mlflow_conformal.predictors.answers import CATEGORY
+from mlflow_conformal.predictors.conformal_calibration import CATEGORY
 
 CLASS = "class"
 

@@ -53,7 +53,7 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassAnswers], kin
            [ True,  True]])
     """
 
-    task, _answers = "classification", ClassAnswers
+    task = "classification"
 
     model: Estimator
     nonconformity: str | ClassScore | Callable[[Array], Array] = "hinge"
@@ -148,6 +148,10 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassAnswers], kin
 
     def fields(self) -> Sequence[Field]:
         return fields_for(self.classes_)
+
+    @property
+    def _answers(self) -> type[ClassAnswers]:
+        return ClassAnswers
 
     def _scorer(self) -> ClassScorer:
         partition, _ = split_mondrian(self.mondrian)

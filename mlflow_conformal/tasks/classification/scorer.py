@@ -7,6 +7,7 @@ import numpy as np
 
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.contracts import Metric
 from mlflow_conformal.core.types import Array, Codes, Numbers
 from mlflow_conformal.inputs.sources import LocalRows, SparkRows
 from mlflow_conformal.inputs.table import Table
@@ -39,6 +40,12 @@ class ClassScorer(LabelScorer, kind="class_scorer"):
     def levels(self, confidence: Fraction, n_categories: int) -> list[Fraction]:
         fixed = self.fixed_levels()
         return [fixed.get(code % len(self.classes), confidence) for code in range(n_categories)]
+
+    def sentence(self, share: str, target: str | None, size: Metric | None) -> str:
+        if size is None:
+            return f"{share} sets hold the true {target or 'label'}"
+        labels = f"{size.values.mean():.2f} of the {len(self.classes):,} classes"
+        return f"{share} sets held the true {target or 'label'}, with {labels} on average"
 
     def compress(self, output: Array, y: Array, rng: np.random.Generator) -> Array:
         """The true class's plain score and, if there is one, its randomised score."""

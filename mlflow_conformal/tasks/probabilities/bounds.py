@@ -36,4 +36,4 @@ class Bounds(NamedTuple):
         """Some of the three values of each score, of shape ``(wanted, n)``."""
         from mlflow_conformal.tasks.probabilities.kernels import places
 
-        return self.values[wanted].take(places(self.edges, scores), axis=1)
+        return np.asarray(self.values[wanted].take(places(self.edges, scores), axis=1))

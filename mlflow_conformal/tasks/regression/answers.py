@@ -8,13 +8,8 @@ import numpy as np
 from mlflow_conformal.core.checks import as_finite, as_level, generator
 from mlflow_conformal.core.contracts import Field, Metric, Outcomes, Param, PValues
 from mlflow_conformal.core.types import Array, Numbers
-from mlflow_conformal.predictors.answers import (
-    CATEGORY,
-    SHARED_FIELDS,
-    Adapt,
-    ConformalAnswers,
-    StreamResult,
-)
+from mlflow_conformal.predictors.answers import SHARED_FIELDS, Adapt, ConformalAnswers, StreamResult
+from mlflow_conformal.predictors.conformal_calibration import CATEGORY
 from mlflow_conformal.ranking.curves import CurvedDistribution, Curves
 from mlflow_conformal.ranking.distribution import Distribution, clip, signed_error
 from mlflow_conformal.ranking.split import Ranking, Tally
@@ -194,12 +189,19 @@ class RegressionAnswers(ConformalAnswers):
         )
 
     def _errors(self, y: Array) -> list[Metric]:
-        errors = {"mse": (y - self.prediction) ** 2}
+        residuals = y - self.prediction
+        metrics = [
+            Metric("mae", np.abs(residuals), at_level=False),
+            Metric("mse", residuals**2, at_level=False, root="rmse"),
+        ]
         # For CV+ these take test rows × training rows.
         if self.calibration.scores.held_out_by is None or self.request.diagnostics == "all":
             mean, crps = self.distribution().mean(), self.distribution().crps(y)
-            errors = {"crps": crps, **errors, "mse_calibrated": (y - mean) ** 2}
-        return [Metric(name, values, at_level=False) for name, values in errors.items()]
+            metrics += [
+                Metric("crps", crps, at_level=False),
+                Metric("mse_calibrated", (y - mean) ** 2, at_level=False, root="rmse_calibrated"),
+            ]
+        return metrics
 
     def _own_p_values(self, y: Array) -> PValues:
         (ranking, at), straight = self._signed, self._scorer.straightened(self.readings, y)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from sklearn.base import RegressorMixin
@@ -17,8 +17,11 @@ from mlflow_conformal.core.records import concatenate
 from mlflow_conformal.core.types import Array, Estimator, PerRow, Seed, TableLike
 from mlflow_conformal.inputs.fingerprints import fingerprints, uniform_draws
 from mlflow_conformal.inputs.table import take
+from mlflow_conformal.predictors.answers import ConformalAnswers
+from mlflow_conformal.predictors.calibrator import Recipe
 from mlflow_conformal.predictors.conformal import ConformalPredictor
 from mlflow_conformal.predictors.resampling import Folds
+from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.ranking.distribution import Distribution
 from mlflow_conformal.ranking.piecewise import PiecewiseDistribution
 from mlflow_conformal.ranking.split import Bounds
@@ -36,18 +39,24 @@ from mlflow_conformal.tasks.regression.answers import (
 )
 from mlflow_conformal.tasks.regression.scorer import RegressionScorer
 from mlflow_conformal.tasks.regression.scores import SCORES, Absolute, Curved, RegressionScore
+from mlflow_conformal.tasks.several.answers import TOGETHER, JointAnswers, fields_for
+from mlflow_conformal.tasks.several.recipe import for_several_targets
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _BANDS = {"cqr": TreeQuantiles, "cqr_leaves": LeafQuantiles, "cqr_residuals": ResidualQuantiles}
 _DISTRIBUTION = "distribution"
+_Answers: TypeAlias = RegressionAnswers | JointAnswers
 _ANY_LEVEL = Request(Fraction(1, 2))
 
 
 @dataclass(eq=False, repr=False)
-class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], kind="regressor"):  # type: ignore[misc]
+class ConformalRegressor(RegressorMixin, ConformalPredictor[_Answers], kind="regressor"):  # type: ignore[misc]
     """A regression model with a coverage guarantee.
+
+    If ``y`` has several columns, such as the horizons of a forecast, its intervals cover them all
+    at once.
 
     Parameters
     ----------
@@ -82,7 +91,7 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], 
     array([[17., 23.]])
     """
 
-    task, _answers = "regression", RegressionAnswers
+    task = "regression"
 
     model: Estimator
     nonconformity: str | RegressionScore | Band = "absolute"
@@ -108,7 +117,7 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], 
         """
         return self._calibration.members.output(self.schema.read(X))
 
-    def predict_interval(self, X: TableLike, confidence: float = 0.9) -> Array:
+    def predict_interval(self, X: TableLike, confidence: float = 0.9, joint: bool = True) -> Array:
         """Give intervals that hold the target with probability ``confidence``.
 
         Parameters
@@ -117,14 +126,16 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], 
             The rows.
         confidence : float, default=0.9
             Strictly between 0 and 1.
+        joint : bool, default=True
+            With several targets, whether that holds for all of them at once, or for each alone.
 
         Returns
         -------
-        ndarray of shape (n, 2)
+        ndarray of shape (n, 2), or (n, n_outputs, 2)
             Lower and upper ends. They are infinite where calibration rows are too few.
         """
         parts = []
-        for _, answers in self._in_pieces(X, Request(as_level(confidence))):
+        for _, answers in self._in_pieces(X, Request(as_level(confidence), {TOGETHER.name: joint})):
             answers.warn_if(answers.unbounded())
             parts.append(answers.intervals)
         return concatenate(parts)
@@ -151,7 +162,9 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], 
             The p-values.
         """
         table = self.schema.read(X)
-        targets = as_finite_vector(y, "y", len(table))
+        targets = (
+            self._targets(y, len(table)) if self._outputs else as_finite_vector(y, "y", len(table))
+        )
         keys = partial(fingerprints, table, targets)
         tau = uniform_draws(random_state, keys, (1, len(table)))[0] if smoothing else None
         return concatenate(
@@ -177,7 +190,7 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], 
         calibration, table = self._calibration, self.schema.read(X)
 
         def of(piece: slice) -> Distribution:
-            return RegressionAnswers(calibration, table.take(piece), _ANY_LEVEL).distribution()
+            return next(self._in_pieces(table.take(piece), _ANY_LEVEL))[1].distribution()
 
         if len(pieces := calibration.pieces(len(table))) == 1:
             return of(pieces[0])
@@ -185,13 +198,17 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], 
         return PiecewiseDistribution(of, pieces)
 
     def params(self) -> Sequence[Param]:
-        return [CONFIDENCE, QUANTILES, THRESHOLDS, SMOOTHING]
+        return (
+            [CONFIDENCE, TOGETHER]
+            if self._outputs
+            else [CONFIDENCE, QUANTILES, THRESHOLDS, SMOOTHING]
+        )
 
     def fields(self) -> Sequence[Field]:
-        return FIELDS
+        return fields_for(self._outputs) if self._outputs else FIELDS
 
     def plots(self) -> Mapping[str, Callable[[TableLike, "Axes"], None]]:
-        return {"distributions": self._draw_distributions}
+        return {} if self._outputs else {"distributions": self._draw_distributions}
 
     def _draw_distributions(self, examples: TableLike, ax: "Axes") -> None:
         """Those of a few rows, from low to high predictions."""
@@ -207,6 +224,20 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor[RegressionAnswers], 
                 ax.step(curve, levels, where="post", label=figure(prediction))
         if ax.lines:
             ax.legend(title="Prediction", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+    @property
+    def _outputs(self) -> list[str] | None:
+        return self.calibration_.outputs if "calibration_" in vars(self) else None
+
+    @property
+    def _answers(self) -> type[ConformalAnswers]:
+        return JointAnswers if self._outputs else RegressionAnswers
+
+    def _recipe(self, sample: Sample) -> Recipe:
+        recipe = super()._recipe(sample)
+        if sample.rows.preview().outputs is None:
+            return recipe
+        return for_several_targets(recipe, self.nonconformity, _as_bounds(self.bounds))
 
     def _scorer(self) -> RegressionScorer:
         spec, bounds = self.nonconformity, _as_bounds(self.bounds)

@@ -6,6 +6,8 @@ import numpy as np
 
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_finite, refuse_rows
+from mlflow_conformal.core.contracts import Metric
+from mlflow_conformal.core.errors import figure
 from mlflow_conformal.core.parts import kind_of
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.inputs.fingerprints import uniform_draws, with_column
@@ -15,6 +17,24 @@ from mlflow_conformal.ranking.curves import Curves
 from mlflow_conformal.ranking.distribution import clip, signed_error
 from mlflow_conformal.ranking.split import Bounds
 from mlflow_conformal.tasks.regression.scores import Curved, Location, RegressionScore
+
+
+def within_bounds(y: Array, bounds: Bounds) -> Array:
+    """Checked targets."""
+    values = as_finite(y, "y")
+    outside = (values < bounds[0]) | (values > bounds[1])
+    refuse_rows(outside, f"y is outside bounds={bounds}", "Correct it, or widen them.")
+    return values
+
+
+def typically(widths: Array) -> str:
+    """The end of a sentence on intervals."""
+    width = float(np.median(widths))
+    return (
+        f", typically {figure(float(f'{width:.2g}'))} wide"
+        if width < np.inf
+        else ", mostly unbounded"
+    )
 
 
 @dataclass(eq=False)
@@ -34,10 +54,13 @@ class RegressionScorer(Scorer, kind="regression_scorer"):
         return self.score._two_sided
 
     def targets(self, y: Array) -> Array:
-        values = as_finite(y, "y")
-        outside = (values < self.bounds[0]) | (values > self.bounds[1])
-        refuse_rows(outside, f"y is outside bounds={self.bounds}", "Correct it, or widen them.")
-        return values
+        return within_bounds(y, self.bounds)
+
+    def sentence(self, share: str, target: str | None, size: Metric | None) -> str:
+        what = f"{share} {'targets' if target is None else f'values of {target}'}"
+        if size is None:
+            return f"{what} fall inside their interval"
+        return f"{what} fell inside their interval{typically(size.values)}"
 
     def locate(self, readings: Readings[Categories]) -> Location:
         """What a score reads of each row."""

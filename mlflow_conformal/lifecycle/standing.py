@@ -1,0 +1,148 @@
+"""What is known of one version: its promise, and how that has fared."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
+
+import mlflow
+import pandas as pd
+from mlflow.entities.model_registry import ModelVersion
+
+from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.evaluation.evidence import Evidence
+from mlflow_conformal.flavor.loading import load_judge
+from mlflow_conformal.lifecycle.batches import BATCHES, history_table, replay
+from mlflow_conformal.lifecycle.journal import ATTEMPTS, Journal
+from mlflow_conformal.lifecycle.tags import alarms_of, has_alarmed, tag
+from mlflow_conformal.lifecycle.versions import unless_missing, uri_of
+from mlflow_conformal.predictors.base import Predictor
+
+ALARM, NO_ALARM, UNCHECKED = "ALARM", "no alarm", "not yet checked in use"
+_OUTCOMES = {"pass": "passed", "fail": "failed", "inconclusive": "was inconclusive"}
+_POOLED_BATCHES = 30
+
+
+class Fact(NamedTuple):
+    """A sentence under a heading, and the run with its evidence, by the page's path in the UI."""
+
+    heading: str
+    text: str
+    link: str | None = None
+
+
+def when(time: object) -> str:
+    """A time, from text, a timestamp or milliseconds."""
+    moment = pd.Timestamp(time, unit="ms") if isinstance(time, int) else pd.Timestamp(time)
+    return f"{moment:%Y-%m-%d %H:%M} UTC"
+
+
+def link_to(run_id: str | None) -> tuple[str | None, int | None]:
+    """A run's page and its start, if it still exists."""
+    run = unless_missing(mlflow.MlflowClient().get_run, run_id) if run_id else None
+    if run is None:
+        return None, None
+    return f"#/experiments/{run.info.experiment_id}/runs/{run_id}", run.info.start_time
+
+
+class Standing:
+    """A version, and its predictor if that is at hand."""
+
+    def __init__(self, version: ModelVersion, predictor: Predictor | None = None) -> None:
+        self.version, self._given = version, predictor
+
+    @cached_property
+    def predictor(self) -> Predictor | None:
+        """None for a model of another flavour, or one that cannot be fetched."""
+        with suppress(ConformalError):
+            return self._given or load_judge(uri_of(self.version))
+        return None
+
+    @property
+    def level(self) -> Fraction:
+        """That at which it is served."""
+        return as_level(0.9 if self.predictor is None else self.predictor.calibration_.confidence)
+
+    @cached_property
+    def monitor(self) -> Journal:
+        """Its checks at that level."""
+        return Journal(self.version, "monitor", self.level)
+
+    @cached_property
+    def history(self) -> pd.DataFrame:
+        """One row for each of those."""
+        return history_table(replay(self.monitor).monitor, self.version)
+
+    @cached_property
+    def main_claim(self) -> tuple[str, float]:
+        """The name and the level of what its history records."""
+        for entry in [one for one in self.monitor.entries(BATCHES) if one.size][-1:]:
+            claims = Evidence.from_bytes(self.monitor.read(entry)).terms.claims
+            return next((name.replace("_", " "), 1 - bound) for name, (bound, _) in claims.items())
+        return "coverage", float(self.level)
+
+    @property
+    def state(self) -> str:
+        """In a few words."""
+        if has_alarmed(self.version):
+            return ALARM
+        return UNCHECKED if tag(self.version, "last_check") is None else NO_ALARM
+
+    @property
+    def headline(self) -> str:
+        """The state in a sentence."""
+        name = f"Version {self.version.version}"
+        if self.state == ALARM:
+            return f"ALARM: {name.lower()} has stopped keeping its promise."
+        if self.predictor is None:
+            return f"{name} promises nothing that can be read here."
+        if tag(self.version, "gate") == "fail":
+            return f"{name} failed the gate."
+        return (
+            f"{name} has raised no alarm." if self.state == NO_ALARM else f"{name} is {UNCHECKED}."
+        )
+
+    def facts(self) -> Iterator[Fact]:
+        """Any alarm, the promise, and what was measured, the latest first."""
+        version, predictor = self.version, self.predictor
+        monitor, _ = link_to(next(iter(self.monitor.run_ids), None))
+        if self.state == ALARM:
+            subjects = " ".join(f"{one} has fallen." for one in alarms_of(version) or ["Coverage"])
+            yield Fact("Alarm", f"{subjects} Renew it, or recalibrate on recent rows.", monitor)
+        if predictor is None:
+            return
+        yield Fact(
+            "Promise", f"{predictor.calibration_.promise(self.level)} {predictor.guarantee.caveat}"
+        )
+        if len(checked := self.history.dropna(subset="coverage")):
+            last, rows = checked.iloc[-1], checked["rows"]
+            date = "" if pd.isna(last["checked"]) else f" on {when(last['checked'])}"
+            text = f"{self.main_claim[0].capitalize()} was {last['coverage']:.1%}"
+            text += f" on the {count(last['rows'])} checked{date}"
+            if len(checked) > 1:
+                text += f", and {checked['coverage'] @ rows / rows.sum():.1%} on all {rows.sum():,}"
+            yield Fact("In use", f"{text}.", monitor)
+        if (outcome := tag(version, "gate")) is not None:
+            link, time = link_to(tag(version, "gate.run_id"))
+            text = f"It {_OUTCOMES[outcome]}{f' on {when(time)}' if time else ''}."
+            yield Fact("Gate", f"{text} {tag(version, 'gate.reasons')}", link)
+        if (measured := tag(version, "measured")) is not None:
+            text = f"{measured} That was on {when(version.creation_timestamp)}."
+            yield Fact("When logged", text, link_to(version.run_id)[0])
+
+    def evidence(self) -> Evidence | None:
+        """The latest checked rows, or else those of the gate, in all their groupings."""
+        journal, entries = self.monitor, [e for e in self.monitor.entries(BATCHES) if e.size]
+        if not entries:
+            journal = Journal(self.version, "attempt", self.level)
+            entries = journal.entries(ATTEMPTS)
+        if not entries:
+            return None
+        parts = [Evidence.from_bytes(journal.read(one)) for one in entries[-_POOLED_BATCHES:]]
+        pooled = parts[-1].pooled_with(parts[:-1])
+        names = [name.removeprefix("group/") for name in pooled.table if name.startswith("group/")]
+        claims = {name: (bound, None) for name, (bound, _) in pooled.terms.claims.items()}
+        return replace(pooled, terms=replace(pooled.terms, claims=dict(claims), requested=names))

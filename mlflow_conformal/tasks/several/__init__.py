@@ -1,0 +1,1 @@
+"""Regression with several targets, or horizons, which are covered all at once."""
