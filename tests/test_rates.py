@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn.datasets import make_multilabel_classification
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier
@@ -17,6 +17,7 @@ from sklearn.svm import LinearSVC
 from synthetic import probabilities
 
 import mlflow_conformal as mc
+from mlflow_conformal.premises.several_targets import evidence_of_several
 from mlflow_conformal.tasks.risk.rules import Rows, rates_to_prove
 from mlflow_conformal.tasks.risk.thresholds import expected_recall_threshold, recall_threshold
 
@@ -278,3 +279,12 @@ class TestSetsOfLabels:
         controller = mc.RiskController(lambda X: X[:, :6] / 20, **options)
         with pytest.raises(mc.ConformalError, match=message):
             controller.calibrate(self.X, factor * self.Y)
+
+
+def test_a_forest_of_several_numbers_knows_its_rows():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 4))
+    Y = X[:, :2] + rng.normal(size=(1000, 2))
+    forest = RandomForestRegressor(10, random_state=0).fit(X[:500], Y[:500])
+    assert evidence_of_several(forest, X[:500], Y[:500]).seen
+    assert evidence_of_several(forest, X[500:], Y[500:])[:2] == (True, False)
