@@ -117,7 +117,7 @@ def test_a_stream_and_a_window_keep_crossed_categories_and_levels(careful):
         mc.Stream(careful, adapt="auto").run(X, y)
 
 
-@pytest.mark.parametrize("rows", [300, 2000])
+@pytest.mark.parametrize("rows", [150, 2000])
 def test_group_by_class_with_folds(rows):
     (X, y), (X_new, y_new) = payments(rows), payments(3000, 1)
     mondrian = [mc.Groups("sex"), mc.ByClass()]

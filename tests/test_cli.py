@@ -377,7 +377,7 @@ def test_the_demo(cli, store):
     assert all(
         word in printed for word in ['"prediction_set"', '"p_above"', "ui --backend-store-uri"]
     )
-    assert len(store.search_registered_models()) == 2
+    assert len(store.search_registered_models()) == 3
 
 
 @pytest.mark.parametrize("own_table", [False, True])
@@ -413,7 +413,8 @@ def test_every_entry_point_is_a_valid_command_line(tmp_path):
             name: spec["default"] if isinstance(spec, dict) else "x"
             for name, spec in entry["parameters"].items()
         }
-        values |= {"data": tmp_path / "t.csv", "target": "y", "force": "true", "dry_run": "true"}
+        values |= dict.fromkeys(["data", "labels"], tmp_path / "t.csv") | {"target": "y"}
+        values |= dict.fromkeys(["force", "dry_run", "renew"], "true")
         name, *words = entry["command"].format(**values).split()[3:]
         parsed = main.commands[name].make_context(name, project.arguments(words)).params
         assert entry["parameters"].keys() <= parsed.keys()

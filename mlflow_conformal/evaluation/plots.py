@@ -174,7 +174,7 @@ def timeline(history: pd.DataFrame, name: str, level: float, ax: Axes) -> Axes:
         starts = np.append(0, changes)[:: -(-len(changes) // 8)]
         top = ax.secondary_xaxis("top")
         top.set_xticks(
-            date2num(x[starts]) if dated else x[starts],
+            date2num(x[starts]) if dated else x[starts],  # type: ignore[no-untyped-call]
             [f"v{versions[at]}" for at in starts],
             fontsize=8,
         )
