@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-flavors test-install test-stores lint bench
+.PHONY: docs test-browser demo test test-flavors test-install test-stores lint bench
 
 demo: $(VENV)/.package
 	$(BIN)/mlflow-conformal demo
@@ -27,6 +27,16 @@ test-stores: $(VENV)/.tools
 	test -d $(VENV)/stores || $(CONDA) create -q -y -p $(abspath $(VENV))/stores -c conda-forge postgresql mysql-server
 	$(BIN)/python -m pip install -q psycopg2-binary pymysql
 	$(BIN)/python tests/on_stores.py $(VENV)/stores/bin
+
+# Needs Chromium or Chrome on the PATH.
+test-browser: $(VENV)/.tools
+	$(BIN)/python -m pip install -q playwright
+	$(BIN)/python -m pytest -q -m browser tests/test_browser.py
+
+# Writes the API page from the docstrings, and draws the pictures of the concepts.
+docs: $(VENV)/.tools
+	$(BIN)/python docs/write_api.py
+	$(BIN)/python docs/draw_concepts.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

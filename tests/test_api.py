@@ -5,6 +5,8 @@ import importlib
 import inspect
 import pkgutil
 import re
+import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import mlflow_conformal as mc
 
-REFERENCE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+DOCS = Path(__file__).parents[1] / "docs"
 PUBLIC = sorted(set(mc.__all__) - {"__version__"})
 MODULES = [one.name for one in pkgutil.walk_packages(mc.__path__, f"{mc.__name__}.")]
 
@@ -36,7 +38,6 @@ def assert_documented(function, text):
 def test_a_public_name_has_parameters_returns_and_an_example(name):
     thing = getattr(mc, name)
     text = inspect.getdoc(thing)
-    assert f"`{name}" in REFERENCE
     if inspect.isclass(thing) and issubclass(thing, Exception | str):
         assert text
         return
@@ -73,6 +74,7 @@ def test_the_examples_run(module, request):
             store = request.getfixturevalue("store")
             for model in store.search_registered_models():
                 store.delete_registered_model(model.name)
+            shutil.rmtree("endpoint", ignore_errors=True)
             assert runner.run(test).failed == 0
 
 
@@ -81,21 +83,20 @@ def test_the_examples_run(module, request):
     [mc.ConformalRegressor(mc.Column("p")), mc.ConformalClassifier(mc.Column("p"))],
     ids=lambda predictor: predictor.task,
 )
-def test_a_predictors_public_attributes_are_the_documented_ones(predictor):
+def test_a_predictors_public_attributes_are_documented(predictor):
     predictor.calibrate({"p": np.linspace(0, 1, 40)}, np.arange(40) // 20)
     inherited = {name for cls in type(predictor).__mro__ if not is_ours(cls) for name in dir(cls)}
     public = {
         name for name in dir(predictor) if not re.match(r"_|set_\w+_request", name)
     } - inherited
-    section = REFERENCE.partition("## Predictors")[2].partition("\n## ")[0]
-    rows = [line.split(" | ") for line in section.splitlines() if line.startswith("| `")]
-    documented = {
-        name
-        for names, whose, *_ in rows
-        if whose in ("both", type(predictor).__name__.removeprefix("Conformal").lower())
-        for name in re.findall(r"`(\w+)", names)
-    }
-    assert public - predictor.get_params(deep=False).keys() == documented
+    for name in public - predictor.get_params(deep=False).keys() - {"task", "calibration_"}:
+        assert inspect.getdoc(getattr(type(predictor), name)), name
+
+
+def test_the_api_page_is_that_of_the_docstrings():
+    page = runpy.run_path(str(DOCS / "write_api.py"))["page"]()
+    assert all(f"### `{name}" in page for name in PUBLIC)
+    assert (DOCS / "api.md").read_text(encoding="utf-8") == page, "Run `make docs`."
 
 
 OWN_WORDS = "The input is refused, but in this package's words and not in scikit-learn's."

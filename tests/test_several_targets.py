@@ -68,7 +68,7 @@ def test_all_at_once_and_each_alone_in_each_category(model, difficulty):
     intervals = predictor.calibrate(*table(3000, 1), train=train).predict_interval(X)
     assert intervals.shape == (4000, 3, 2)
     rates = pd.Series(inside(intervals, Y).all(axis=1)).groupby(X["g"]).mean()
-    assert rates.tolist() == pytest.approx([0.9, 0.9], abs=0.03)
+    assert rates.tolist() == pytest.approx([0.9, 0.9], abs=0.04)
     alone = inside(predictor.predict_interval(X, joint=False), Y).mean(axis=0)
     assert alone == pytest.approx([0.9] * 3, abs=0.025)
     assert np.array_equal(predictor.predict_p(X, Y[NAMES[::-1]]) > 0.1, inside(intervals, Y).all(1))

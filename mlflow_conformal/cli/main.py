@@ -368,7 +368,7 @@ def serve(**options: object) -> None:
 @main.command()
 @click.argument("uri")
 @click.argument("labels", type=_FILE)
-@click.option("--target", metavar="COL", help="The label column.  [default: that of calibrate]")
+@_known_target
 @_skip_unlabelled
 @click.option("--renew", is_flag=True, help="Then renew the live version, if it needs that.")
 @click.option("--entity", metavar="COL", help="The column of patients, shops or the like.")
