@@ -27,6 +27,7 @@ def band(ax: Axes, predictor: mc.ConformalRegressor, rows: pd.DataFrame) -> pd.S
     lower, upper = predictor.predict_interval(rows).T
     covered = rows["price"].between(lower, upper)
     ax.fill_between(rows["predicted"], lower, upper, color=BLUE, alpha=0.2, lw=0)
+    ax.plot(rows["predicted"], np.column_stack([lower, upper]), color=BLUE, lw=1)
     ax.scatter(rows["predicted"], rows["price"], 4, np.where(covered, GREY, RED))
     ax.set(xlabel="Predicted price")
     return covered
@@ -34,7 +35,9 @@ def band(ax: Axes, predictor: mc.ConformalRegressor, rows: pd.DataFrame) -> pd.S
 
 def panels(n: int, **options: bool) -> np.ndarray:
     """A row of axes."""
-    return plt.subplots(1, n, figsize=(9, 3.1), layout="constrained", squeeze=False, **options)[1][0]
+    return plt.subplots(1, n, figsize=(9, 3.1), layout="constrained", squeeze=False, **options)[1][
+        0
+    ]
 
 
 def how_it_works() -> None:
@@ -42,12 +45,16 @@ def how_it_works() -> None:
     predictor = mc.ConformalRegressor(mc.Column("predicted")).calibrate(rows, "price")
     reach = predictor.predict_interval({"predicted": [0]})[0, 1]
     errors, edges = (rows["price"] - rows["predicted"]).abs(), np.arange(25) * reach / 12
-    left.hist([errors[errors <= reach], errors[errors > reach]], edges, stacked=True, color=[GREY, RED])
+    left.hist(
+        [errors[errors <= reach], errors[errors > reach]], edges, stacked=True, color=[GREY, RED]
+    )
     left.axvline(reach, color=BLUE)
     left.set(title=f"90% of the calibration errors are below {reach:.0f}")
     left.set(xlabel="Absolute error", ylabel="Calibration rows")
     covered = band(right, predictor, houses(600, False))
-    right.set(title=f"Prediction ± {reach:.0f} covers {covered.mean():.0%} of new rows", ylabel="Price")
+    right.set(
+        title=f"Prediction ± {reach:.0f} covers {covered.mean():.0%} of new rows", ylabel="Price"
+    )
 
 
 def average() -> None:
@@ -58,7 +65,9 @@ def average() -> None:
         "Mondrian categories": {"mondrian": mc.Bins("prediction", 4)},
     }
     for ax, (title, options) in zip(panels(3, sharey=True), methods.items(), strict=True):
-        predictor = mc.ConformalRegressor(mc.Column("predicted"), **options).calibrate(rows, "price")
+        predictor = mc.ConformalRegressor(mc.Column("predicted"), **options).calibrate(
+            rows, "price"
+        )
         covered = band(ax, predictor, new)
         figures = f"{covered.mean():.0%} of all, {covered[-375:].mean():.0%} of the dearest quarter"
         ax.set_title(f"{title}\n{figures}", fontsize=10)
@@ -75,7 +84,9 @@ def drift() -> None:
     for label, covered, colour in (("Calibrated once", fixed, RED), ("Adaptive", adaptive, BLUE)):
         ax.plot(pd.Series(np.asarray(covered)).rolling(300).mean(), color=colour, label=label)
     ax.axhline(0.9, color=GREY, ls="--", lw=1)
-    ax.set(title="Prices rise after 2,500 rows", xlabel="Rows", ylabel="Coverage of the last 300 rows")
+    ax.set(
+        title="Prices rise after 2,500 rows", xlabel="Rows", ylabel="Coverage of the last 300 rows"
+    )
     ax.yaxis.set_major_formatter(PercentFormatter(1, 0))
     ax.legend(frameon=False)
 

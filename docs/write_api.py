@@ -82,7 +82,12 @@ def page() -> str:
     for name in sorted(things, key=lambda name: (name != "ConformalRegressor", name.lower())):
         path = f"{things[name].__module__}.{name}"
         found[next(t for t, pattern in SECTIONS.items() if re.search(pattern, path))].append(name)
-    blocks, written = [INTRODUCTION.rstrip()], {}
+    # What only a task of your own needs is described last, under Predictor.
+    contract = ("answer", "fields", "judge", "params", "plots")
+    written = {
+        name + str(inspect.getdoc(getattr(mc.Predictor, name))): "Predictor" for name in contract
+    }
+    blocks = [INTRODUCTION.rstrip()]
     for title, names in found.items():
         blocks.append(f"## {title}")
         for name in names:
@@ -90,7 +95,9 @@ def page() -> str:
             if inspect.isclass(thing := things[name]) and not issubclass(thing, mc.Column.__base__):
                 blocks += _members(thing, written)
             elif thing is mc.Difficulty:
-                blocks += [one for one in _members(thing, written) if "Whether the subclass" not in one]
+                blocks += [
+                    one for one in _members(thing, written) if "Whether the subclass" not in one
+                ]
     return "\n\n".join(blocks).replace("``", "`") + "\n"
 
 

@@ -100,6 +100,9 @@ _workbench = _together(
         help="What the model's numbers are.  [default: inferred]",
     ),
     click.option(
+        "--batch-size", type=click.IntRange(1), help="The most rows that the model gets at once."
+    ),
+    click.option(
         "--output-column",
         multiple=True,
         metavar="NAME",

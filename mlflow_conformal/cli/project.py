@@ -12,7 +12,16 @@ from mlflow_conformal.cli.main import main
 
 _POSITIONAL = ("--uri", "--name", "--data", "--labels")
 _FILES = ("--data", "--test", "--train", "--variants")
-_SWITCHES = ("--auto", "--dry-run", "--force", "--independent", "--renew")
+_SWITCHES = (
+    "--auto",
+    "--dry-run",
+    "--force",
+    "--independent",
+    "--renew",
+    "--venn-abers",
+    "--no-header",
+    "--skip-unlabelled",
+)
 
 
 def arguments(given: list[str]) -> list[str]:

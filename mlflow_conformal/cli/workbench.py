@@ -51,6 +51,7 @@ class Workbench:
     model: str | None
     output_kind: Kind | None
     output_column: tuple[str, ...]
+    batch_size: int | None
     test: Path | None
     train: Path | None
     task: str | None
@@ -85,10 +86,10 @@ class Workbench:
         if self.model is not None:
             model = model_of(self.model, self.data, self.file_options)
             column: Any = one_or_list(self.output_column) or None
-            explained = self.output_kind or column
-            self.given = as_model(Output(model, self.output_kind, column) if explained else model)
-        elif self.output_kind or self.output_column:
-            raise ConformalError("--output-kind and --output-column go with --model.")
+            explained = self.output_kind, column, self.batch_size
+            self.given = as_model(Output(model, *explained) if any(explained) else model)
+        elif self.output_kind or self.output_column or self.batch_size:
+            raise ConformalError("--output-kind, --output-column and --batch-size go with --model.")
         with self.console.step(f"Reading {self.data}"):
             self.table = self._reader().read(self.data).drop(columns=list(self.drop))
         self._task = task_named(self.task) if self.task else self._infer_task()
