@@ -251,7 +251,7 @@ class Calibrator:
     def observed(self, readings: Readings[C], y: Array, prints: Array) -> Observed[C]:
         """Reduce rows to the few numbers that their scores need."""
         rng = generator(seed_for(prints, self.draft.seed, "scores"))
-        output = self.draft.scorer.compress(readings.output, y, rng)
+        output = self.draft.scorer.compress(self.draft.scorer.scored(readings), y, rng)
         return Observed(replace(readings, output=output), y, prints)
 
     def _transformed(self, measured: Observed[Array]) -> Observed[Categories]:

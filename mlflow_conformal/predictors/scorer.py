@@ -1,7 +1,7 @@
 """What a conformal task adds to the shared calibration."""
 
 from fractions import Fraction
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class Scorer(Part):
     def targets(self, y: Array) -> Array:
         """Checked targets: floats, or the positions of labels."""
         raise NotImplementedError
+
+    def scored(self, readings: Readings[Any]) -> Array:
+        """The output that ``compress`` gets."""
+        return readings.output
 
     def compress(self, output: Array, y: Array, rng: np.random.Generator) -> Array:
         """The few numbers of each row's output that ``scores`` reads. Only they leave Spark."""

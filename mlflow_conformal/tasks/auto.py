@@ -16,6 +16,7 @@ from mlflow_conformal.core.records import concatenate, take_rows
 from mlflow_conformal.core.types import Array, Estimator, PerRow, TableLike
 from mlflow_conformal.inputs.fingerprints import fingerprints
 from mlflow_conformal.models.adapters import as_model
+from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.training import Training
 from mlflow_conformal.predictors.calibrator import Calibrator, Train
 from mlflow_conformal.predictors.conformal import ConformalPredictor, answers_type, recipe_of
@@ -24,6 +25,7 @@ from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.signals.learner import MOST_ROWS, Learner
 from mlflow_conformal.tasks.classification.partitions import ByClass
 from mlflow_conformal.tasks.classification.predictor import ConformalClassifier
+from mlflow_conformal.tasks.classification.rare import by_class, rare_classes
 from mlflow_conformal.tasks.inference import BuiltInPredictor, infer_task, task_named
 from mlflow_conformal.tasks.regression.predictor import ConformalRegressor
 from mlflow_conformal.tasks.task import Options
@@ -63,7 +65,8 @@ def auto_calibrate(
     confidence : float, default=0.9
         The level to choose for, at which the result is also served.
     per_class : bool, default=False
-        For a classifier, cover every class at the level.
+        For a classifier, cover every class at the level. If three or more are too rare for that,
+        they are covered as one group, with a warning.
     task : {"regression", "classification"}, optional
         By default what the model or the targets show.
     **options
@@ -88,6 +91,7 @@ def auto_calibrate(
     chosen = task_named(task) if task else infer_task(adapter, shown, options)
     if options.get("cv") is not None:
         raise ConformalError("With cv=, the same labels would choose the method and calibrate it.")
+    may_pool = per_class and "mondrian" not in options
     if per_class and not isinstance(options.setdefault("mondrian", ByClass()), ByClass):
         raise ConformalError("per_class makes the classes the categories, so it excludes mondrian.")
     if unknown := [name for name in options if not chosen.takes(name)]:
@@ -104,7 +108,16 @@ def auto_calibrate(
     scout = start(chosen.widest)
     enough = train is not None or len(rows) >= 2 * _FEWEST_ROWS
     bound = scout.draft.members.first.model
+    if may_pool and train is None:
+        shares = Batch(scout.draft.read(shown)[0], bound).output.mean(axis=0)
+        halved, whole = (len(rare_classes(shares * len(rows) * part, level)) for part in (0.5, 1))
+        enough = enough and halved == whole  # No class gives up its guarantee for the choice.
     training, rest = scout.find_training(rows, train, share=0.5) if enough else (None, rows)
+    if may_pool:
+        assert bound.classes_ is not None
+        if training is not None:
+            shares = np.bincount(training.y, minlength=len(bound.classes_)) / max(len(training), 1)
+        options["mondrian"] = by_class(shares * len(rest), bound.classes_, level)
     if training is None or len(training) < _FEWEST_ROWS:
         simplest = chosen.simplest(level, len(rows))
         best, calibrator = predictor(simplest), start(simplest)
@@ -121,8 +134,8 @@ def auto_calibrate(
         return other
 
     methods = chosen.candidates(bound.has_votes, level, len(rest)).values()
-    distinct = {repr(one := predictor(method)): one for method in methods}.values()
-    tried = [(one, branch(one)) for one in distinct]
+    distinct = {repr(sorted((method | options).items())): method for method in methods}.values()
+    tried = [(one, branch(one)) for one in map(predictor, distinct)]
     merits = [_merits(calibrator, level, len(rest)) for _, calibrator in tried]
     tried = [pair for pair, own in zip(tried, merits, strict=True) if own == max(merits)]
     sample = replace(training.sample(MOST_ROWS), of_model=training.of_model)

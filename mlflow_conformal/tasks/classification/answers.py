@@ -28,7 +28,7 @@ from mlflow_conformal.predictors.conformal_calibration import CATEGORY
 from mlflow_conformal.predictors.members import Members
 from mlflow_conformal.ranking.split import Level, Placement, SplitRanking
 from mlflow_conformal.tasks.classification.labels import label_type
-from mlflow_conformal.tasks.classification.partitions import CLASS
+from mlflow_conformal.tasks.classification.partitions import CLASS, ByClassOrPool
 from mlflow_conformal.tasks.classification.scorer import ClassScorer
 
 
@@ -82,7 +82,7 @@ class ClassAnswers(ConformalAnswers):
     def prediction_set(self) -> Array:
         tau, name, u = self._draws
         pairs = self._pairs
-        within = partial(self.rankings[name].within, self._scores, [self.each.output], u)
+        within = partial(self.rankings[name].within, self._scores, [self._scored], u)
         return self._at_levels(lambda level: within(level, pairs, tau))
 
     def _at_levels(self, find: Callable[[Level], Array]) -> Array:
@@ -111,6 +111,10 @@ class ClassAnswers(ConformalAnswers):
         return self.calibration.scorer
 
     @property
+    def _scored(self) -> Array:
+        return self._scorer.scored(self.each)
+
+    @property
     def _pairs(self) -> Placement:
         """Where each pair of a row and a class stands."""
         codes, weights = self.placement
@@ -131,15 +135,15 @@ class ClassAnswers(ConformalAnswers):
 
     @cached_property
     def _plain_scores(self) -> Array:
-        return self._scorer.score(self.each.output)
+        return self._scorer.score(self._scored)
 
     def _scores(self, probabilities: Array, u: Numbers) -> Array:
         """The score, computed once however many questions are asked of these rows."""
-        whole = probabilities is self.each.output and np.ndim(u) == 0
+        whole = probabilities is self._scored and np.ndim(u) == 0
         return self._plain_scores if whole else self._scorer.score(probabilities, u)
 
     def _own_scores(self, y: Array, u: Numbers = 1.0) -> Array:
-        return np.asarray(self._scores(self.each.output, u)[np.arange(len(y)), y])
+        return np.asarray(self._scores(self._scored, u)[np.arange(len(y)), y])
 
     def unbounded_classes(self) -> Array:
         """Which classes are kept for lack of calibration rows, in a shape that broadcasts."""
@@ -162,7 +166,7 @@ class ClassAnswers(ConformalAnswers):
         return np.asarray(~self.prediction_set.any(axis=1))
 
     def _p_values(self, draws: Draws) -> Array:
-        ranking, probabilities = self.rankings[draws.ranking], self.each.output
+        ranking, probabilities = self.rankings[draws.ranking], self._scored
         if not isinstance(ranking, SplitRanking):
             tally = ranking.tally(self._scores, [probabilities], draws.u, self._pairs)
             return tally.p_value(draws.tau)
@@ -209,6 +213,8 @@ class ClassAnswers(ConformalAnswers):
 
     def _groups(self, y: Array) -> dict[str, Categories]:
         classes, partition = Categories(y, self._scorer.labels), self._scorer.partition
+        if isinstance(partition, ByClassOrPool):
+            return {CLASS: classes, CATEGORY: self.named(self._scorer.codes(0, y))}
         if partition._grouping in (CATEGORY, CLASS):
             return self.groups() | {CLASS: classes}
         assert self.readings.mondrian is not None

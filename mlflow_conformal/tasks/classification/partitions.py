@@ -91,12 +91,36 @@ class ByRowAndClass(ByClass, kind="by_row_and_class"):
         return np.where(of_rows < 0, -1, of_rows - of_rows % n_classes + classes)
 
 
+class ByClassOrPool(ByClass, kind="by_class_or_pool"):
+    """Those of the class; but the classes at the positions ``pooled`` share the last category."""
+
+    _grouping = CATEGORY
+
+    def __init__(self, pooled: list[int]) -> None:
+        self.pooled = pooled
+
+    def _categories(self, of_rows: Categories | None, classes: Categories) -> Categories:
+        names = np.delete(np.array(classes.names, object), self.pooled).tolist()
+        codes = np.asarray(self._codes(0, classes.codes, len(classes.names)))
+        return Categories(codes, [*names, "(rare classes)"])
+
+    def _codes(self, of_rows: Codes, classes: Array, n_classes: int) -> Codes:
+        alone = np.ones(n_classes, bool)
+        alone[self.pooled] = False
+        return np.asarray(np.where(alone, alone.cumsum() - 1, alone.sum())[classes])
+
+    def _settings(self) -> dict[str, str]:
+        return {"mondrian": f"ByClass() with {len(self.pooled)} rare classes pooled"}
+
+
 def _pair(label: str, category: str) -> str:
     return f"{joined(label)}, {category}"
 
 
 def split_mondrian(spec: object) -> tuple[ByRow, list[object]]:
     """A classifier's ``mondrian`` as its partition, and the categories that the input decides."""
+    if isinstance(spec, ByClassOrPool):
+        return spec, []
     items = list(spec) if isinstance(spec, list | tuple) else [] if spec is None else [spec]
     of_rows = [item for item in items if not isinstance(item, ByClass)]
     levels = [item.confidence for item in items if isinstance(item, ByClass)]

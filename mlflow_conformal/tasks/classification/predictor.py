@@ -15,11 +15,12 @@ from mlflow_conformal.predictors.conformal import ConformalPredictor
 from mlflow_conformal.predictors.resampling import Folds
 from mlflow_conformal.signals.base import Signal, SignalLike
 from mlflow_conformal.signals.mondrian import as_categorizer
+from mlflow_conformal.signals.sharpened import Sharpened
 from mlflow_conformal.tasks.classification.answers import ClassAnswers, fields_for, predicted_codes
 from mlflow_conformal.tasks.classification.labels import as_classes
 from mlflow_conformal.tasks.classification.partitions import ByRow, split_mondrian
 from mlflow_conformal.tasks.classification.scorer import ClassScorer
-from mlflow_conformal.tasks.classification.scores import ClassScore, as_class_score
+from mlflow_conformal.tasks.classification.scores import SHARPENED, ClassScore, as_class_score
 
 
 @dataclass(eq=False, repr=False)
@@ -32,8 +33,9 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassAnswers], kin
         A fitted estimator or Pipeline; or a function, MLflow model URI or `Column` that gives
         probabilities or logits. With ``cv``, an estimator to fit.
     nonconformity : str, ClassScore or callable, default="hinge"
-        ``"hinge"``, ``"margin"``, ``"aps"``, ``"raps"``, ``"saps"``, ``"top_k"``, a score of your
-        own, or a function from probabilities of shape (n, n_classes) to scores of that shape.
+        ``"hinge"``, ``"margin"``, ``"aps"``, ``"raps"``, ``"saps"``, ``"top_k"``;
+        ``"sharpened"``, the hinge score of probabilities that it first learns to improve; a score
+        of your own, or a function from probabilities of shape (n, n_classes) to scores alike.
     mondrian : ByClass, Groups, Bins, callable or list, optional
         Categories that each get the guarantee. A list crosses them.
     classes : sequence, optional
@@ -161,4 +163,5 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor[ClassAnswers], kin
 
     def _signals(self) -> dict[str, Signal]:
         _, of_rows = split_mondrian(self.mondrian)
-        return {"mondrian": as_categorizer(of_rows, None)} if of_rows else {}
+        signals: dict[str, Signal] = {"mondrian": as_categorizer(of_rows, None)} if of_rows else {}
+        return signals | ({"band": Sharpened()} if self.nonconformity == SHARPENED else {})

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +47,10 @@ class ClassScorer(LabelScorer, kind="class_scorer"):
             return f"{share} sets hold the true {target or 'label'}"
         labels = f"{size.values.mean():.2f} of the {len(self.classes):,} classes"
         return f"{share} sets held the true {target or 'label'}, with {labels} on average"
+
+    def scored(self, readings: Readings[Any]) -> Array:
+        """Sharpened probabilities, which fill the band's slot, or else the model's own."""
+        return readings.output if readings.band is None else readings.band
 
     def compress(self, output: Array, y: Array, rng: np.random.Generator) -> Array:
         """The true class's plain score and, if there is one, its randomised score."""

@@ -204,6 +204,8 @@ class UserScore(ClassScore, kind="user_score"):
 
 
 CLASS_SCORES = {score._kind: score for score in (Hinge, Margin, APS, RAPS, SAPS, TopK)}
+# The hinge score of probabilities that a signal has improved.
+SHARPENED = "sharpened"
 
 
 def as_class_score(spec: object) -> ClassScore:
@@ -212,6 +214,7 @@ def as_class_score(spec: object) -> ClassScore:
         return spec
     if callable(spec):
         return UserScore(spec)
-    if not isinstance(spec, str) or spec not in CLASS_SCORES:
-        raise ConformalError(f"{spec!r} is no score for classes. {suggestion(spec, CLASS_SCORES)}")
-    return CLASS_SCORES[spec]()
+    known = CLASS_SCORES | {SHARPENED: Hinge}
+    if not isinstance(spec, str) or spec not in known:
+        raise ConformalError(f"{spec!r} is no score for classes. {suggestion(spec, known)}")
+    return known[spec]()

@@ -9,15 +9,19 @@ from mlflow_conformal.core.checks import refuse_rows
 from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.types import Array, Estimator
 from mlflow_conformal.tasks.classification.predictor import ConformalClassifier
-from mlflow_conformal.tasks.classification.scores import CLASS_SCORES
+from mlflow_conformal.tasks.classification.scores import CLASS_SCORES, SHARPENED
 from mlflow_conformal.tasks.task import Options, Task
 
 _CELLS_A_TREE = 200_000
+_SHARPENED: Options = {"nonconformity": SHARPENED}
 
 
 def _candidates(has_votes: bool, level: Fraction, rows: int) -> dict[str, Options]:
     named = {f"nonconformity={name}": {"nonconformity": name} for name in CLASS_SCORES}
-    return {"standard": named.pop("nonconformity=hinge")} | named
+    return {
+        f"nonconformity={SHARPENED}": _SHARPENED,
+        "standard": named.pop("nonconformity=hinge"),
+    } | named
 
 
 def _encode(y: pd.Series, title: str, to_learn: bool) -> Array:
@@ -42,5 +46,5 @@ def _forest(X: pd.DataFrame, y: pd.Series, options: Options) -> Estimator:
 
 
 CLASSIFICATION = Task(
-    ConformalClassifier, _candidates, lambda *_: {}, {}, "label", _encode, _forest
+    ConformalClassifier, _candidates, lambda *_: {}, _SHARPENED, "label", _encode, _forest
 )
