@@ -70,18 +70,21 @@ def of_crepes(model: Any, train: Rows, calibration: Rows, X: np.ndarray) -> Iter
         variants[name] = {"sigmas": sigmas}
         variants[f"{name}, bins"] = {"sigmas": sigmas, "bins": binned(h)}
         variants[f"bins of {name}"] = {"bins": binned(sigmas)}
-    tails, (lows, highs) = [round(50 - 50 * c, 6) for c in LEVELS], np.split(100 * GRID, 2)
     for name, options in variants.items():
         old, new = ({k: v[rows] for k, v in options.items()} for rows in (slice(n), slice(n, None)))
         plain, system = (
             kind().fit(calibration[1] - h[:n], **old)
             for kind in (crepes.ConformalRegressor, crepes.ConformalPredictiveSystem)
         )
-        ask = partial(system.predict_percentiles, h[n:], **new)
-        low = ask(lower_percentiles=[*tails, *lows])
-        high = ask(higher_percentiles=[*(100 - tail for tail in tails), *highs])
+        # It fails on percentiles that are unbounded in some bin.
+        rows = np.unique(old.get("bins", np.zeros(n)), return_counts=True)[1].min()
+        tails = np.array([*((1 - level) / 2 for level in LEVELS), *GRID[:25]]).round(6)
+        bounded, ask = tails * rows > 1, partial(system.predict_percentiles, h[n:], **new)
+        low, high = np.full((2, len(X), len(tails)), np.inf)
+        low[:, bounded] = ask(lower_percentiles=list(100 * tails[bounded]))
+        high[:, bounded] = ask(higher_percentiles=list(100 - 100 * tails[bounded]))
         signed = {c: np.column_stack([low[:, k], high[:, k]]) for k, c in enumerate(LEVELS)}
-        quantiles = np.hstack([low[:, len(LEVELS) :], high[:, len(LEVELS) :]])
+        quantiles = np.hstack([low[:, len(LEVELS) :], high[:, len(LEVELS) :][:, ::-1]])
         intervals = {level: plain.predict_int(h[n:], confidence=level, **new) for level in LEVELS}
         yield Forecast("crepes", name, intervals, quantiles)
         yield Forecast("crepes", f"{name}, signed", signed)
