@@ -10,10 +10,11 @@ from typing import Self
 import numpy as np
 
 from mlflow_conformal.core.parts import Part
+from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.core.types import Array
 
 _WAVES = (200, 200, 200, 800)
-_MOST_DIRECTIONS = 96
+_MOST_DIRECTIONS, _PIECE_ROWS = 96, 2_000
 _PENALTIES = np.logspace(-8, 2, 21)
 # Features are squashed from about this many standard deviations on.
 _SOFT = 3.0
@@ -34,12 +35,13 @@ class Inputs(Part, kind="fourier_inputs"):
         """Learn the ranges and the components."""
         from sklearn.utils.extmath import randomized_svd
 
-        spread = X.std(axis=0, dtype=float)
+        some = X[:: -(-len(X) // _PIECE_ROWS)] if X.shape[1] > _MOST_DIRECTIONS else X
+        spread = some.std(axis=0, dtype=float)
         factor = np.divide(1 / _SOFT, spread, where=spread > 1e-9, out=np.zeros(len(spread)))
         whole = cls(X.min(axis=0), X.max(axis=0), X.mean(axis=0, dtype=float), factor)
         if X.shape[1] <= _MOST_DIRECTIONS:
             return whole
-        Z = whole.of(X)
+        Z = whole.of(some)
         components = randomized_svd(Z, _MOST_DIRECTIONS, n_iter=2, random_state=seed)[2].T
         return replace(whole, components=components / ((Z @ components).std() or 1.0))
 
@@ -63,8 +65,8 @@ class Fourier(Part, kind="fourier"):
     def fit(cls, X: Array, Y: Array, seed: int) -> tuple[Self, Array]:
         """Learn the columns of ``Y``. Also gives each row's leave-one-out prediction."""
         rng, inputs, means = np.random.default_rng(seed), Inputs.fit(X, seed), Y.mean(axis=0)
-        Z, fits = inputs.of(X), []
-        stretch = np.eye(Z.shape[1])
+        Z = np.concatenate([inputs.of(X[rows]) for rows in pieces(len(X), _PIECE_ROWS)])
+        stretch, fits = np.eye(Z.shape[1]), []
         for waves in np.minimum(_WAVES, len(X)):
             stretch /= np.sqrt((Z @ stretch).var(axis=0).sum()) or 1.0
             lengths = rng.lognormal(-0.2, 0.6, waves)
