@@ -1,5 +1,7 @@
 """Samples, expectations, decisions and a level for each row, against each row's own points."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -122,3 +124,18 @@ def test_an_unseen_category_has_no_expectation_and_no_decision():
 def test_bad_questions_are_refused(ask, message):
     with pytest.raises(mc.ConformalError, match=message):
         ask(plain(50).predict_distribution(gaussian(3, 1)[0]))
+
+
+def test_the_commands_take_a_column_of_levels(cli, store):
+    rows, y = gaussian(400, 0)
+    rows.assign(service=np.resize([0.1, 0.9], 400), y=y).to_csv("t.csv", index=False)
+    flags = "--target y --auto --quantile-column service --register m --no-plots"
+    cli("calibrate", "t.csv", *flags.split())
+    assert mc.load_model("models:/m/1").schema.names == ["h"]
+    reply = pd.read_csv(
+        io.StringIO(cli("predict", "models:/m/1", "t.csv", "--confidence", "0.8").stdout)
+    )
+    assert (
+        reply["quantile_service"].tolist()
+        == reply["lower"].where(reply.index % 2 == 0, reply["upper"]).tolist()
+    )

@@ -79,6 +79,7 @@ def calibrate(
     experiment: str | None,
     shift: Path | None,
     threshold_column: str | None,
+    quantile_column: str | None,
     plots: bool,
     **options: Any,
 ) -> None:
@@ -92,7 +93,7 @@ def calibrate(
         named=method.columns(),
         refits=method.cv is not None,
         needs_classes=method.needs_classes,
-        threshold_column=threshold_column,
+        param_columns=(threshold_column, quantile_column),
         **options,
     )
     with warnings.catch_warnings(action="ignore", category=UnboundedWarning):  # Said below.
@@ -103,7 +104,13 @@ def calibrate(
         refuse_seen_rows(report.evaluation)
         flags = {"data": bench.data.name, "target": ", ".join(bench.target), "seed": bench.seed}
         facts = _log(
-            report, register, bench.target, flags, threshold_column=threshold_column, plots=plots
+            report,
+            register,
+            bench.target,
+            flags,
+            threshold_column=threshold_column,
+            quantile_column=quantile_column,
+            plots=plots,
         )
     for level in as_levels(levels):
         predictor.calibration_.warn_of_small_categories(level)

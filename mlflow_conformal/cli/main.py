@@ -192,8 +192,8 @@ def demo() -> None:
 @click.option(
     "--nonconformity",
     metavar="NAME",
-    help="absolute, signed, relative, cqr, cqr_leaves or cqr_residuals; "
-    "hinge, margin, aps, raps, saps or top_k.",
+    help="absolute, signed, relative, distribution, cqr, cqr_leaves or cqr_residuals; "
+    "hinge, sharpened, margin, aps, raps, saps or top_k.",
 )
 @click.option(
     "--difficulty",
@@ -235,6 +235,7 @@ def demo() -> None:
 @click.option(
     "--threshold-column", metavar="COL", help="Serve per-row thresholds from this column."
 )
+@click.option("--quantile-column", metavar="COL", help="Serve per-row quantile levels likewise.")
 @click.option("--plots/--no-plots", default=True, help="Whether to log figures.")
 @_file_options
 @_json

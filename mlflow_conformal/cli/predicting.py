@@ -43,9 +43,7 @@ def predict(
     request = served.request(options | {"quantiles": quantile, "thresholds": threshold} | own)
     predictor, fields = served.predictor, served.fields
     keep = as_spelt(keep, predictor)
-    extra = kinds(keep, "verbatim") | kinds(
-        filter(None, [served.options.threshold_column]), "float"
-    )
+    extra = kinds(keep, "verbatim") | kinds(served.options.columns.values(), "float")
     reader = replace(reader_for([predictor], extra, **file_options), copied=keep)
     statuses: Counter[str] = Counter()
 

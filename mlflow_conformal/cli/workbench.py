@@ -1,6 +1,7 @@
 """A table cut into training, calibration and test rows, with the model to calibrate."""
 
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -70,7 +71,8 @@ class Workbench:
     named: list[str]
     refits: bool
     needs_classes: bool
-    threshold_column: str | None = None
+    # Columns that feed a request's params, and so are no features.
+    param_columns: Collection[str | None] = ()
 
     def __post_init__(self) -> None:
         if clash := set(self.drop) & {
@@ -262,7 +264,7 @@ class Workbench:
     @cached_property
     def _features(self) -> list[str]:
         X = self.table.drop(
-            columns=[*self.target, self.threshold_column, self.entity], errors="ignore"
+            columns=[*self.target, *self.param_columns, self.entity], errors="ignore"
         )
         usable = usable_columns(X)
         if not usable:
