@@ -74,6 +74,7 @@ def test_many_rare_classes_share_a_guarantee_by_name(train, tmp_path):
         chosen = mc.auto_calibrate(identity, *rows, train, per_class=True, **options)
     assert "covered only as one group" in str(caught[0].message)
     assert "rare classes pooled" in chosen.method["mondrian"]
+    assert "the rare ones taken together" in str(mc.describe(chosen))
     table = mc.describe(chosen).categories
     assert (table["rows"].sum(), table["category"].iloc[-1]) == (1000, "(rare classes)")
     mc.save_model(chosen, tmp_path / "m")

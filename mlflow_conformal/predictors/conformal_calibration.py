@@ -137,7 +137,7 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
         each = (
             f", in each {self.title(CATEGORY)}" if "mondrian" in self.members.first.signals else ""
         )
-        each = each or ", in each class" * (scores.names is not None)
+        each = each or self.scorer.scope()
         return f"{text}{each}.{' Some classes have a level of their own.' * own}"
 
     def summary(self, outcomes: Outcomes) -> str:

@@ -76,6 +76,10 @@ class Scorer(Part):
         """That a ``share`` of the answers cover; or given their ``size``, that they did."""
         return None
 
+    def scope(self) -> str:
+        """The end of the promise, if it also holds in categories that the targets decide."""
+        return ""
+
     def settings(self) -> dict[str, str]:
         """The score, in words."""
         raise NotImplementedError

@@ -19,7 +19,7 @@ class ByRow(Part, kind="by_row"):
     """Those of the row's Mondrian category, whatever the class."""
 
     # The grouping in which coverage is promised.
-    _grouping = CATEGORY
+    _grouping, _scope = CATEGORY, ""
     confidence: Mapping[Any, float] | None = None
 
     def _categories(self, of_rows: Categories | None, classes: Categories) -> Categories | None:
@@ -57,7 +57,7 @@ class ByClass(ByRow, kind="by_class"):
     [0.9, 0.99]
     """
 
-    _grouping = CLASS
+    _grouping, _scope = CLASS, ", in each class"
 
     def __init__(self, confidence: Mapping[Any, float] | None = None) -> None:
         self.confidence = confidence
@@ -94,7 +94,7 @@ class ByRowAndClass(ByClass, kind="by_row_and_class"):
 class ByClassOrPool(ByClass, kind="by_class_or_pool"):
     """Those of the class; but the classes at the positions ``pooled`` share the last category."""
 
-    _grouping = CATEGORY
+    _grouping, _scope = CATEGORY, ", in each common class and in the rare ones taken together"
 
     def __init__(self, pooled: list[int]) -> None:
         self.pooled = pooled

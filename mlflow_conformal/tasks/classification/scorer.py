@@ -74,5 +74,8 @@ class ClassScorer(LabelScorer, kind="class_scorer"):
         """The category of each pair of a placed row and a class, in a shape that broadcasts."""
         return self.partition._codes(of_rows, classes, len(self.classes))
 
+    def scope(self) -> str:
+        return self.partition._scope
+
     def settings(self) -> dict[str, str]:
         return {"nonconformity": self.score._describe()} | self.partition._settings()
