@@ -10,12 +10,12 @@ import mlflow_conformal as mc
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API
 
-Everything is a name in `mlflow_conformal`. This page is made from the docstrings by `make docs`, and
+Everything is a name in `mlflow_conformal`. `make docs` makes this page from the docstrings, and
 `help()` on a name adds an example.
 
-`X` is a pandas or Polars frame, an array, a sparse matrix, a list or a dict of columns. `y` is aligned by
-position, or names a column of `X`. Predictors follow scikit-learn's conventions; to `clone` one and keep
-its model fitted, wrap the model in `FrozenEstimator`.
+`X` is a pandas or Polars frame, an array, a sparse matrix, a list or a dict of columns. `y` is
+aligned by position, or names a column of `X`. Predictors follow scikit-learn's conventions; to
+`clone` one and keep its model fitted, wrap the model in `FrozenEstimator`.
 """
 # The first pattern that a name's module or the name itself matches gives its section.
 SECTIONS = {
@@ -53,7 +53,8 @@ def _call(name: str, thing: object) -> str:
         return name
     marks = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
     parameters = inspect.signature(thing).parameters.values()
-    return f"{name}({', '.join(marks.get(p.kind, '') + p.name for p in parameters if p.name != 'self')})"
+    names = [marks.get(one.kind, "") + one.name for one in parameters if one.name != "self"]
+    return f"{name}({', '.join(names)})"
 
 
 def _members(cls: type, written: dict[str, str]) -> Iterator[str]:

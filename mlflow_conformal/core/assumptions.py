@@ -23,7 +23,10 @@ class Assumption(Part, kind="assumption"):
 
 
 NO_DRIFT = Assumption(
-    "no drift", "assumed", "New rows are like the calibration rows. `check` tests that in use."
+    "no drift", "assumed", "New rows are like the calibration rows. The monitor tests that."
+)
+ADAPTING = Assumption(
+    "labels keep coming", "assumed", "The rows may drift, as long as the model goes on adapting."
 )
 UNRECORDED = (
     Assumption(UNSEEN, "assumed", "The model was not trained on the calibration rows."),

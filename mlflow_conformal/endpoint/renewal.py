@@ -126,26 +126,29 @@ def renew(
             f"renew moves an alias, as in models:/price@champion, not {model_uri}."
         )
     inbox, margin = Inbox(model_uri), as_amount(margin, "margin")
+    delay = None if delay is None else as_count(delay, "delay")
     with opened(inbox) as ledger:
         model, alias = registered_model(inbox.name), str(inbox.alias)
         number = require_holder(model, alias)
         live = inbox.client.get_model_version(model.name, number)
         names: Any = {"name": model.name, "alias": alias, "version": number, "previous": number}
         result = Renewal("inconclusive", [], rows_needed=None, report=None, evidence=None, **names)
-        judge = load_judge(uri_of(live))
+        loaded = load_judge(uri_of(live))
+        level = as_level(loaded.calibration_.confidence)
+        needed = int(_FEWEST_MISSES / min(level, 1 - level))
         try:
-            judge = streamable(judge)
+            record = _unlearnt(ledger, live, judge := streamable(loaded))
+            if (rows := len(record.get(Y, ()))) < needed:
+                has = (
+                    f"It has {count(rows, 'labelled answer')} to learn from, and needs {needed:,}."
+                )
+                return replace(result, reasons=[has], rows_needed=needed - rows)
+            replay = _replay(judge, record, level, delay or _usual_delay(record))
         except ConformalError as error:
             return replace(
                 result, reasons=[f"{error} So only `recalibrate` can renew this version."]
             )
-        record, level = _unlearnt(ledger, live, judge), as_level(judge.calibration_.confidence)
-        rows, needed = len(record.get(Y, ())), int(_FEWEST_MISSES / min(level, 1 - level))
-        if rows < needed:
-            reason = f"It has {count(rows, 'labelled answer')} to learn from, and needs {needed:,}."
-            return replace(result, reasons=[reason], rows_needed=needed - rows)
-        replay = _replay(judge, record, level, _usual_delay(record) if delay is None else delay)
-        outcome, due, reasons = _decide(replay, has_alarmed(live), needed, tolerance, margin)
+        outcome, due, reasons = _decide(replay, live, needed, tolerance, margin)
         result = replace(result, outcome=outcome, reasons=reasons, report=replay.report)
         result = replace(result, evidence=replay.report.evidence())
         if not due or dry_run:
@@ -188,7 +191,7 @@ def _replay(judge: ConformalPredictor[Any], record: Record, level: Fraction, del
     y, course = record[Y], Course(calibration, level, None, "auto")
     live, replayed = (answers_type(judge).from_record(calibration, record, request) for _ in "ab")
     # A served version has only the steady tracker, so the replay must do with that too.
-    course.advance(replayed, y, record[OUTCOME], as_count(delay, "delay"), STEADY)
+    course.advance(replayed, y, record[OUTCOME], delay, STEADY)
     outcomes, continues = live.judge(y), calibration.guarantee == Guarantee.LONG_RUN
     # Errors without a memory leave a state nothing to fall behind on. One change is no memory.
     errors = course.calibration.scores.scores.get(STEADY, np.zeros(0))[-len(y) :]
@@ -199,7 +202,7 @@ def _replay(judge: ConformalPredictor[Any], record: Record, level: Fraction, del
 
 
 def _decide(
-    replay: Replay, alarmed: bool, needed: int, tolerance: float | None, margin: float
+    replay: Replay, live: ModelVersion, needed: int, tolerance: float | None, margin: float
 ) -> tuple[Outcome, bool, list[str]]:
     """Whether the replay holds its level, whether a renewal is due, and why."""
     outcomes, whole = replay.report.evaluation.outcomes, replay.report.evidence()
@@ -230,8 +233,8 @@ def _decide(
         return "inconclusive", False, [*reasons, reason]
     new, old = capped(np.array([outcomes.cost.values, replay.live.cost.values], np.float64))
     costs = f"{outcomes.cost.words} is {old.mean():.4g} against the replay's {new.mean():.4g}"
-    if alarmed:
-        return "pass", True, [*reasons, f"The live version has alarmed. Its {costs}."]
+    if has_alarmed(live):
+        return "pass", True, [*reasons, f"Version {live.version} has alarmed. Its {costs}."]
     shown, excess = tests["shown"].iloc[0], old - new - margin * np.abs(new)
     if replay.continues:
         # It is an earlier state of this stream, whose promise holds only while that goes on. So
@@ -248,7 +251,7 @@ def _decide(
     verdict = (
         "is clearly less efficient" if due else "has not alarmed, nor been shown less efficient"
     )
-    return "pass", bool(due), [*reasons, f"The live version {verdict}: its {costs}."]
+    return "pass", bool(due), [*reasons, f"Version {live.version} {verdict}: its {costs}."]
 
 
 def _log_and_move(

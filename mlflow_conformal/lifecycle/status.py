@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,8 +24,8 @@ from mlflow_conformal.lifecycle.versions import registered_model, unless_missing
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-PAGE = "status.html"
-_MOST_VERSIONS, _MOST_DECISIONS, _MOST_GROUPS = 60, 20, 10
+PAGE, _VERSIONS_LOGGED = "status.html", 6
+_MOST_VERSIONS, _MOST_DECISIONS, _MOST_GROUPS = 60, 10, 10
 _VERBS = {"promote": "Promoted", "renew": "Renewed as", "rollback": "Rolled back to"}
 
 
@@ -50,6 +50,7 @@ class Status(Displayed):
     name: str
     _model: RegisteredModel
     _holders: dict[str, Standing]
+    _versions: int = _MOST_VERSIONS
 
     @property
     def live(self) -> pd.DataFrame:
@@ -68,7 +69,7 @@ class Status(Displayed):
         client = mlflow.MlflowClient()
         found = {int(one.version.version): one for one in self._holders.values()}
         top = max([0, *found, *(int(one.version) for one in self._model.latest_versions or ())])
-        for number in range(top, max(top - _MOST_VERSIONS, 0), -1):
+        for number in range(top, max(top - self._versions, 0), -1):
             if number not in found:
                 version = unless_missing(client.get_model_version, self.name, str(number))
                 found |= {} if version is None else {number: Standing(version)}
@@ -225,4 +226,6 @@ def status(name: str, html: str | os.PathLike[str] | None = None) -> Status:
 
 def log_page(name: str, run_id: str) -> None:
     """Keep the page as it is now with some evidence."""
-    mlflow.MlflowClient().log_text(run_id, status(name).to_html(), PAGE)
+    mlflow.MlflowClient().log_text(
+        run_id, replace(status(name), _versions=_VERSIONS_LOGGED).to_html(), PAGE
+    )

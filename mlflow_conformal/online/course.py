@@ -61,8 +61,7 @@ class Course:
             else:
                 raw = scores[str(signed)]
                 tracker = Tracker.start(name, raw, old.codes, len(old.sizes) - 1)
-                _, center, spread = tracker.cells[old.codes, 0].T
-                scores[name] = (raw - center) / spread
+                scores[name] = tracker.standardized(raw, old.codes)
             self._followers[name] = Follower(tracker, confidence, _LEAST_DELAYS[name])
         self._levels = None
         if adapt and not (self._auto and signed):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 import pandas as pd
 from sklearn.exceptions import NotFittedError
 
-from mlflow_conformal.core.assumptions import NO_DRIFT, as_table
+from mlflow_conformal.core.assumptions import ADAPTING, EXCHANGEABLE, NO_DRIFT, as_table
 from mlflow_conformal.core.contracts import CONFIDENCE, Answers, Field, Outcomes, Param, Request
 from mlflow_conformal.core.digests import digest_of
 from mlflow_conformal.core.errors import ConformalError
@@ -212,7 +212,10 @@ class Predictor(Part):
     @property
     def assumptions(self) -> pd.DataFrame:
         """Each ``premise``, its ``status``, whether it is ``violated``, and a ``detail``."""
-        return as_table([*self._calibration.assumptions(), NO_DRIFT])
+        own = self._calibration.assumptions()
+        if self.guarantee == Guarantee.LONG_RUN:
+            return as_table([*(one for one in own if one.premise != EXCHANGEABLE), ADAPTING])
+        return as_table([*own, NO_DRIFT])
 
     @property
     def method(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Generic, Self, TypeVar, cast
 
 import numpy as np
 from sklearn.utils import Tags
@@ -98,7 +98,14 @@ class ConformalPredictor(ScoredPredictor, Generic[A]):
         return self
 
     def _recipe(self, sample: Sample) -> Recipe:
-        return recipe_of(self)
+        def signals() -> dict[str, Signal]:
+            given = self.weights
+            weights = {} if given is None else {"weights": Weights(as_signal(given, "weights"))}
+            return self._signals() | weights
+
+        cv = self.cv
+        folds = list(cv) if isinstance(cv, Iterable) and not isinstance(cv, str) else cv
+        return Recipe(self.model, self._scorer(), signals, folds, self.random_state)
 
     def _renewed(self, sample: Sample, window: int | None, population: Population) -> Self:
         calibrator, cross_fitted = Calibrator(self._calibration), self.cv is not None
@@ -159,19 +166,6 @@ class ConformalPredictor(ScoredPredictor, Generic[A]):
         if self.schema.columns is None:
             raise AttributeError("Calibration had no column names.")
         return np.array(self.schema.names, object)
-
-
-def recipe_of(predictor: ConformalPredictor[Any]) -> Recipe:
-    """A predictor's arguments, as calibration reads them."""
-
-    def signals() -> dict[str, Signal]:
-        given = predictor.weights
-        weights = {} if given is None else {"weights": Weights(as_signal(given, "weights"))}
-        return predictor._signals() | weights
-
-    cv = predictor.cv
-    folds = list(cv) if isinstance(cv, Iterable) and not isinstance(cv, str) else cv
-    return Recipe(predictor.model, predictor._scorer(), signals, folds, predictor.random_state)
 
 
 def answers_type(predictor: ConformalPredictor[A]) -> type[ConformalAnswers]:

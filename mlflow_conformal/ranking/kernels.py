@@ -13,8 +13,6 @@ _HORIZON, _PRIOR = 3000.0, (20.0, 50.0)
 _FAR, _SETTLED = 5.0, 20
 # Then one distance in a hundred exceeds the tail.
 _TAIL_DECAY = 2 ** (-1 / 99)
-# Tied scores are spread out a little, since no stretch can widen a point.
-_JITTER, _GOLDEN = 0.02, 0.6180339887
 # A run of scores beyond so many spreads is a change, and says little about later tails.
 _BURST, _BURST_ROWS = 2.5, 4.0
 _LEAST_SPREAD, _MOST_LAG = 0.1, 1.4
@@ -127,7 +125,6 @@ def track(
             if delay:
                 score = (rows[1, row] - notes[row, 0, -2]) / notes[row, 1, -2]
                 rows[2, row] = score / max(state[at, SURPRISE] / _BURST, 1.0)
-                rows[2, row] += _JITTER * (state[at, ASKED] * _GOLDEN % 1 - 0.5)
                 surprise = min(abs(score), _FAR * max(state[at, SURPRISE], _BURST))
                 state[at, SURPRISE] += (surprise - state[at, SURPRISE]) / _BURST_ROWS
                 state[at, ASKED] += 1

@@ -23,6 +23,7 @@ _MEMORIES = {
     LIVE: [*_SLOW[:3], (-16, 6), (1, 2), (7, 10), (24, 1.4), (24, 10), (48, 4), (168, 3)],
 }
 _MOST_KEPT = 0.05
+_JITTER, _GOLDEN = 0.02, 0.6180339887
 
 
 @dataclass(eq=False, repr=False)
@@ -76,6 +77,11 @@ class Tracker(Part, kind="tracker"):
         state[:, -1] = np.where(sizes > 1, 4 * spread, 0)
         return cls(memories, cells, np.zeros((n, 2, k, k + 1)), weights, state, *np.zeros((3, n)))
 
+    def standardized(self, scores: Array, codes: Array) -> Array:
+        """The scores that it started from, in its units."""
+        _, center, spread = self.cells[codes, 0].T
+        return _untied((scores - center) / spread, np.arange(len(scores)))
+
     def resized(self, n_categories: int) -> Self:
         """A copy with room for so many categories."""
         entries = np.minimum(np.arange(n_categories + 1), len(self.state) - 1)
@@ -110,7 +116,11 @@ class Tracker(Part, kind="tracker"):
             first,
             delay,
         )
-        return notes[first:, 0, -2], notes[first:, 1, -2], rows[1][2, first:]
+        return (
+            notes[first:, 0, -2],
+            notes[first:, 1, -2],
+            _untied(rows[1][2, first:], notes[first:, 0, -1]),
+        )
 
     def expected(self, codes: Codes, predictions: Array) -> tuple[Array, Array]:
         """The centre and spread of rows, as things stand."""
@@ -121,6 +131,11 @@ class Tracker(Part, kind="tracker"):
             np.clip(self.stretch[codes], 0, _MOST_KEPT) + self.widening[codes] + self.allowance
         )
         return stretched(center, spread, self.middle[codes], stretch)
+
+
+def _untied(scores: Array, turns: Array) -> Array:
+    """Spread scores out a little, since no stretch can widen a point."""
+    return np.asarray(scores + _JITTER * (turns * _GOLDEN % 1 - 0.5))
 
 
 def stretched(center: Array, spread: Array, middle: Array, stretch: Array) -> tuple[Array, Array]:

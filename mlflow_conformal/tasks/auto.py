@@ -11,6 +11,7 @@ from mlflow_conformal.core.autolog import without_autologging
 from mlflow_conformal.core.checks import as_level, capped
 from mlflow_conformal.core.contracts import Metric, Request
 from mlflow_conformal.core.errors import ConformalError, count, listing
+from mlflow_conformal.core.parts import changed
 from mlflow_conformal.core.progress import step, with_progress
 from mlflow_conformal.core.records import concatenate, take_rows
 from mlflow_conformal.core.types import Array, Estimator, PerRow, TableLike
@@ -19,7 +20,7 @@ from mlflow_conformal.models.adapters import as_model
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.training import Training
 from mlflow_conformal.predictors.calibrator import Calibrator, Train
-from mlflow_conformal.predictors.conformal import ConformalPredictor, answers_type, recipe_of
+from mlflow_conformal.predictors.conformal import ConformalPredictor, answers_type
 from mlflow_conformal.predictors.members import Members
 from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.signals.learner import MOST_ROWS, Learner
@@ -88,12 +89,12 @@ def auto_calibrate(
     """
     rows, level = Sample.of(X, y, time, entity, independent, unseen), as_level(confidence)
     adapter, shown = as_model(model), rows.rows.preview()
-    chosen = task_named(task) if task else infer_task(adapter, shown, options)
+    chosen = task_named(task) if task and not shown.outputs else infer_task(adapter, shown, options)
     if options.get("cv") is not None:
         raise ConformalError("With cv=, the same labels would choose the method and calibrate it.")
     may_pool = per_class and "mondrian" not in options
     if per_class and not isinstance(options.setdefault("mondrian", ByClass()), ByClass):
-        raise ConformalError("per_class makes the classes the categories, so it excludes mondrian.")
+        options["mondrian"] = [options["mondrian"], ByClass()]
     if unknown := [name for name in options if not chosen.takes(name)]:
         raise ConformalError(f"A {chosen.predictor.__name__} has no option {listing(unknown)}.")
 
@@ -101,7 +102,7 @@ def auto_calibrate(
         return chosen.predictor(model, **method | options)
 
     def start(method: Options) -> Calibrator:
-        calibrator = Calibrator.start(replace(recipe_of(predictor(method)), model=adapter), rows)
+        calibrator = Calibrator.start(replace(predictor(method)._recipe(rows), model=adapter), rows)
         calibrator.draft.confidence = float(level)
         return calibrator
 
@@ -126,7 +127,7 @@ def auto_calibrate(
 
     def branch(candidate: ConformalPredictor[Any]) -> Calibrator:
         """The scout's model and columns, under a candidate's score and signals."""
-        recipe = recipe_of(candidate)
+        recipe = candidate._recipe(rows)
         recipe.scorer.adopt(scout.draft.scorer)
         members = Members([recipe.member(bound, rows, shown.data)])
         other = copy(scout)
@@ -195,7 +196,7 @@ def _costs(
     for one, other in sample.folds(2):
         observed = calibrator.observed(*take_rows((readings, sample.y, prints), one))
         draft.scores = calibrator.score(observed)
-        answers = answers_type(candidate)(
+        answers = answers_type(changed(candidate, calibration_=draft))(
             draft, table.take(other), request, take_rows(readings, other)
         )
         costs.append(answers.judge(sample.y[other]).cost)

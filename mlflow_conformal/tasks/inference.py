@@ -17,6 +17,7 @@ from mlflow_conformal.tasks.probabilities.predictor import VennAbers  # noqa: F4
 from mlflow_conformal.tasks.regression.predictor import ConformalRegressor
 from mlflow_conformal.tasks.regression.task import REGRESSION
 from mlflow_conformal.tasks.risk.predictor import RiskController  # noqa: F401 - its kinds
+from mlflow_conformal.tasks.several.task import SEVERAL_TARGETS
 from mlflow_conformal.tasks.task import Task
 
 # More whole numbers than this are a count or a measurement, unless they are evenly used codes.
@@ -38,11 +39,11 @@ def infer_task(
     model: Model | None, rows: LocalRows, options: Iterable[str], target: str = "The target"
 ) -> BuiltIn:
     """The task that the ``options`` given, the model or the targets show. Otherwise it is asked."""
+    if rows.outputs:
+        return SEVERAL_TARGETS
     fitting = [task for task in TASKS.values() if all(map(task.takes, set(options) & _TELLING))]
     if len(fitting) == 1:
         return fitting[0]
-    if rows.outputs:
-        return REGRESSION
     if model is not None and model.selection_.kind is not None:
         return REGRESSION if model.selection_.kind == "values" else CLASSIFICATION
     y = pd.Series(rows.y).dropna().infer_objects()
