@@ -10,7 +10,17 @@ from pathlib import Path
 
 import mlflow
 
-SECTIONS = ["ranking", "models", "methods", "serving", "scale", "history", "endpoint", "soak"]
+SECTIONS = [
+    "ranking",
+    "models",
+    "deployed",
+    "methods",
+    "serving",
+    "scale",
+    "history",
+    "endpoint",
+    "soak",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}")

@@ -72,9 +72,31 @@ def race(
         if not (agree or close())(our_result, peer_result):
             raise AssertionError(f"{work}: our answer differs from that of {name}")
         times.append((peer_time, name))
-    peer_time, name = min(times)
+    _verdict(work, *min(times)[::-1], our_time, goal)
+
+
+def duel(work: str, ours: Job, name: str, peer: Job, goal: float, agree: Any = None) -> None:
+    """Compare with one peer, taking turns."""
+    if not (agree or close())(ours(), peer()):
+        raise AssertionError(f"{work}: our answer differs from that of {name}")
+    _verdict(work, name, *in_turns([peer, ours]), goal)
+
+
+def _verdict(work: str, name: str, peer_time: float, our_time: float, goal: float) -> None:
     ratio = peer_time / our_time
     shown = f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.1f}×"
     row(
         work, name, peer_time, our_time, shown, f"{goal}×" + (" **missed**" if ratio < goal else "")
     )
+
+
+def in_turns(jobs: list[Job], seconds: float = 2.0) -> list[float]:
+    """Each job's median time in milliseconds. They take turns, so that load hits all alike."""
+    times: list[list[float]] = [[] for _ in jobs]
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or len(times[0]) < 5:
+        for job, own in zip(jobs, times, strict=True):
+            start = time.perf_counter()
+            job()
+            own.append(time.perf_counter() - start)
+    return [1000 * median(own) for own in times]

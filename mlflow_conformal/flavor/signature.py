@@ -63,7 +63,8 @@ def _inputs(predictor: Predictor, columns: Mapping[str, str], wanted: bool | Non
         types.setdefault(column, AnyType())
     sound = _ANY_TYPE_WORKS or AnyType() not in types.values()
     if wanted is None:
-        wide = len(schema.numeric) == len(schema.names) > _NARROW
+        # Only a declaration keeps a CSV request's codes, such as 007, from becoming numbers.
+        wide = len(schema.names) > _NARROW and not any(one.coded for one in schema.columns)
         wanted = sound and not wide and all(isinstance(name, str) for name in schema.names)
     specs: list[Any] = [ColSpec(kind if sound else AnyType(), name) for name, kind in types.items()]
     return Schema(specs) if wanted else None

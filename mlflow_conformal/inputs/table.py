@@ -87,6 +87,9 @@ class Schema(Part, kind="schema"):
         self.names = list(self.types)
         self.index = pd.Index(self.names, dtype=object)
         self.numeric = frozenset(name for name, column in self.types.items() if column.numeric)
+        # Equal for schemas whose tables hold the same dtypes. Text keeps its hash.
+        kinds = [(one.name, one.kind, one.dtype, one.gap) for one in self.types.values()]
+        self.form = repr((self.shape, self.dtype, kinds))
 
     @classmethod
     def of(
@@ -233,7 +236,7 @@ class Table:
         """What the user's code gets: a frame in the calibration dtypes, or an array."""
         if self.schema.columns is None:
             return self.source
-        frame = self._select(names)
+        frame = self.select(names)
         result = frame.copy(deep=False)
         spelt: dict[Any, str] = {}
         for place, (name, dtype) in enumerate(
@@ -254,7 +257,7 @@ class Table:
             return self.data(names)
         if isinstance(self.source, np.ndarray) and names in (None, self.schema.names):
             return self.source
-        values = self._select(names).to_numpy()
+        values = self.select(names).to_numpy()
         if values.dtype.kind in "fiu":
             return values
         return self.data(names).to_numpy(np.float64, na_value=np.nan)
@@ -264,7 +267,8 @@ class Table:
             return self.source
         return pd.DataFrame(self.source, columns=self.schema.index, copy=False)
 
-    def _select(self, names: Sequence[ColumnName] | None) -> pd.DataFrame:
+    def select(self, names: Sequence[ColumnName] | None) -> pd.DataFrame:
+        """Some columns as they were given, in whatever dtypes."""
         frame = self._frame()
         wanted = self.schema.names if names is None else list(names)
         return frame if frame.columns.tolist() == wanted else frame[wanted]

@@ -22,6 +22,7 @@ from mlflow_conformal.models.classes import (
     scale_of,
     values_only,
 )
+from mlflow_conformal.models.fast.path import FastPath, Original
 from mlflow_conformal.models.row_order import refuse_sorting
 from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 from mlflow_conformal.models.selection import Selected, Selection
@@ -31,6 +32,7 @@ from mlflow_conformal.models.watch import Watch
 
 # The model's output under the key None, and each summary of its votes under that summary.
 Results: TypeAlias = dict[Summary | None, Array]
+_CHECKED_ROWS = 1000
 
 
 class Model(Part):
@@ -50,6 +52,8 @@ class Model(Part):
         If set, a regression's output has shape ``(n, n_outputs_)``, and otherwise ``(n,)``.
     output_names_
         The targets' names. An answer that is a table of just these columns is matched by name.
+    may_be_fast_
+        False if its fast path differed from it on calibration rows, which a loaded model lacks.
     """
 
     # Whether ``columns_`` are features that other learners can use too.
@@ -60,7 +64,9 @@ class Model(Part):
     selection_ = Selection()
     n_outputs_: int | None = None
     output_names_: list[ColumnName] | None = None
+    may_be_fast_ = True
     _watch: Watch | None = None
+    fast: FastPath | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return restore, (
@@ -80,10 +86,23 @@ class Model(Part):
     def watch(self, table: Table | None = None) -> None:
         """From now on, notice if the model changes its answers on some of these rows."""
         if table is not None:
+            self.speed_up(table)
             table = self.sample(table)
             self._refuse_misplaced_answers(table)
         if self.borrowed is not None:
             self._watch = Watch(self.borrowed, self._present_output, table)
+
+    def speed_up(self, table: Table | None = None) -> None:
+        """Build its fast path, and keep that if it agrees with the model on these rows too."""
+        original = self._original() if self.may_be_fast_ else None
+        self.fast = None if original is None else FastPath(original)
+        rows = None if table is None else evenly_spaced(table, _CHECKED_ROWS)
+        if self.fast and rows and not self.fast.agrees_on(rows):
+            self.fast, self.may_be_fast_ = None, False
+
+    def _original(self) -> Original | None:
+        """What a fast path would stand in for."""
+        return None
 
     def sample(self, table: Table) -> Table:
         """Enough of the rows to tell what the model's output is."""
@@ -93,7 +112,9 @@ class Model(Part):
         refuse_sorting(self._present_output, table, self.describe())
 
     def _present_output(self, table: Table) -> Array:
-        return self._run(Batch(table, self), ())[None]
+        itself = object.__new__(type(self))  # The fast path would not show a change.
+        vars(itself).update(vars(self), fast=None)
+        return itself._run(Batch(table, itself), ())[None]
 
     def refuse_changes(self) -> None:
         """Raise if the model was fitted again, since the scores no longer describe it."""

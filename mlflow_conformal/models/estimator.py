@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,11 @@ from mlflow_conformal.models.classes import (
     labels_only,
     scale_of,
 )
+from mlflow_conformal.models.fast.path import Original
 from mlflow_conformal.models.forest import fast_forest
 from mlflow_conformal.models.libraries import (
     LIBRARIES,
+    booster_answer,
     booster_prediction_type,
     is_fitted,
     is_pairwise,
@@ -82,7 +85,9 @@ class EstimatorModel(Model, kind="estimator_model"):
         self.names_, self.opens_searches_ = feature_names(self.estimator), True
         if isinstance(data, pd.DataFrame):
             self.columns_ = self._choose(data, spare)
-        self._prepare()
+        self.fast = None  # Scores come from the model itself.
+        self._take_apart()
+        self.watch()
 
     def plan(self, data: TableLike, spare: Sequence[ColumnName]) -> None:
         """Decide which columns copies are fitted on: all, but spare text needs a Pipeline.
@@ -117,7 +122,12 @@ class EstimatorModel(Model, kind="estimator_model"):
 
     def _prepare(self) -> None:
         self._take_apart()
+        self.speed_up()
         self.watch()
+
+    def _original(self) -> Original:
+        ask = partial(booster_answer, self.final)
+        return Original(self.columns_, self.input, self.head, self.final, ask)
 
     def _take_apart(self) -> None:
         self.head, self.final = split_pipeline(self.estimator, self.opens_searches_)
@@ -134,6 +144,8 @@ class EstimatorModel(Model, kind="estimator_model"):
 
     def _present_output(self, table: Table) -> Array:
         self._take_apart()
+        if self.fast and not self.fast.describes([*self.head, self.final]):
+            self.speed_up()
         return super()._present_output(table)
 
     def _refuse_misplaced_answers(self, table: Table) -> None:
@@ -208,19 +220,23 @@ class EstimatorModel(Model, kind="estimator_model"):
     def features(self, table: Table) -> TableLike:
         if not self.head:
             return super().features(table)
-        data = self.input(table)
-        for step in self.head:
-            data = step.transform(data)
+        data = self.fast.features(table) if self.fast else None
+        if data is None:
+            data = self._original().transform(self.input(table), slice(None))
         return data.to_pandas() if hasattr(data, "to_pandas") else data
 
     def _final_input(self, batch: Batch) -> TableLike:
         return batch.features if self.head else self.input(batch.table)
 
     def call(self, batch: Batch) -> TableLike:
-        X, final = self._final_input(batch), self.final
-        classifies = self._own_classes is not None
+        final, classifies = self.final, self._own_classes is not None
         if self.classes_ is None and classifies:
             raise ConformalError(f"{self.describe()} is a classifier. Use ConformalClassifier.")
+        if self.fast:
+            output = self.fast.answer(batch.table, batch.features if self.head else None)
+            if output is not None:
+                return self._in_order(output)
+        X = self._final_input(batch)
         if self.classes_ is not None and hasattr(final, "predict_proba"):
             return self._in_order(final.predict_proba(X))
         if classifies and hasattr(final, "decision_function"):
@@ -229,9 +245,8 @@ class EstimatorModel(Model, kind="estimator_model"):
             margins = final.decision_function(X)
             both = np.stack([-margins, margins], axis=1) / 2 if margins.ndim == 1 else margins
             return self._in_order(special.softmax(both, axis=1))
-        if self._prediction_type:  # XGBoost's own Booster takes arrays only this way.
-            output = final.inplace_predict(X, predict_type=self._prediction_type)
-            return output if self._prediction_type == "value" else special.softmax(output, axis=1)
+        if self._prediction_type:
+            return booster_answer(final, X, self._prediction_type)
         return final.predict(X)
 
     def _in_order(self, probabilities: TableLike) -> TableLike:

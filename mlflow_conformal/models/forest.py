@@ -1,6 +1,5 @@
 """scikit-learn's forests, laid out for one fast pass that gives every tree's vote."""
 
-import sys
 import warnings
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +11,7 @@ from scipy import sparse
 from mlflow_conformal.core.checks import refuse_rows
 from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.core.types import Estimator, TableLike
+from mlflow_conformal.models.libraries import plain_name
 from mlflow_conformal.models.votes import Votes
 
 _FORESTS = (
@@ -26,10 +26,7 @@ _built: "WeakKeyDictionary[Any, tuple[list[Any], Forest | None]]" = WeakKeyDicti
 
 def fast_forest(estimator: Estimator) -> "Forest | None":
     """The fast form of a plain fitted forest, if it gives the forest's own answers."""
-    library = sys.modules.get("sklearn.ensemble")  # Without it there is no forest.
-    if library is None or type(estimator) not in [getattr(library, name) for name in _FORESTS]:
-        return None
-    if estimator.n_outputs_ != 1 or {"predict", "predict_proba"} & vars(estimator).keys():
+    if plain_name(estimator, "sklearn") not in _FORESTS or estimator.n_outputs_ != 1:
         return None
     trees, forest = _built.get(estimator, ([], None))
     if trees != estimator.estimators_:

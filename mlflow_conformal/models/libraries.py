@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import numpy as np
+from scipy import special
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
@@ -13,7 +14,7 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from mlflow_conformal.core.errors import ConformalError
-from mlflow_conformal.core.types import Array, Estimator
+from mlflow_conformal.core.types import Array, Estimator, TableLike
 
 # Modules whose estimators keep to scikit-learn's conventions for fitted state.
 LIBRARIES = ("sklearn.", "lightgbm.sk", "xgboost.sk")
@@ -33,6 +34,15 @@ _LIKELIEST = (
 
 def _module(estimator: Estimator) -> str:
     return type(estimator).__module__
+
+
+def plain_name(estimator: Estimator, library: str) -> str | None:
+    """The name of its class, if that is the library's own and no method was replaced."""
+    replaced = {"transform", "predict", "predict_proba"}.intersection(
+        getattr(estimator, "__dict__", ())
+    )
+    own = _module(estimator).startswith(f"{library}.") and not replaced
+    return type(estimator).__name__ if own else None
 
 
 def split_pipeline(estimator: Estimator, searches: bool = True) -> tuple[list[Any], Any]:
@@ -100,6 +110,15 @@ def booster_prediction_type(estimator: Estimator) -> str | None:
         return None
     objective = json.loads(estimator.save_config())["learner"]["objective"]["name"]
     return "margin" if objective == "multi:softmax" else "value"
+
+
+def booster_answer(booster: Estimator, X: TableLike, prediction_type: str | None = None) -> Any:
+    """Its probabilities, or else its predictions."""
+    if prediction_type := prediction_type or booster_prediction_type(booster):
+        # XGBoost's own Booster takes arrays only this way.
+        output = booster.inplace_predict(X, predict_type=prediction_type)
+        return output if prediction_type == "value" else special.softmax(output, axis=1)
+    return getattr(booster, "predict_proba", booster.predict)(X)
 
 
 def unfitted_copy(estimator: Estimator) -> Estimator:

@@ -6,10 +6,11 @@ from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.types import ColumnName, Estimator, TableLike
 from mlflow_conformal.models.base import Batch, Model
 from mlflow_conformal.models.estimator import EstimatorModel
+from mlflow_conformal.models.fast.path import Original
 from mlflow_conformal.models.folder import ModelFolder
 from mlflow_conformal.models.libraries import settings_lost
 from mlflow_conformal.models.runners.adapters import LoggedRunnerModel, runner_for
-from mlflow_conformal.models.signatures import as_declared
+from mlflow_conformal.models.signatures import as_declared, declared_integers
 
 
 class PyfuncModel(Model, kind="mlflow_model"):
@@ -23,9 +24,23 @@ class PyfuncModel(Model, kind="mlflow_model"):
         self.columns_ = self.folder.columns(data)
 
     def call(self, batch: Batch) -> TableLike:
-        data = as_declared(batch.table.data(self.columns_), self.folder.inputs())
+        output = self.fast.answer(batch.table, None) if self.fast else None
+        return self._ask(self.input(batch.table)) if output is None else output
+
+    def _ask(self, data: TableLike) -> TableLike:
+        data = as_declared(data, self.folder.inputs())
         with self.folder.running():
             return self.folder.pyfunc.predict(data)
+
+    def _prepare(self) -> None:
+        self.speed_up()
+
+    def _original(self) -> Original | None:
+        """A bare booster, unless the signature changes what reaches it."""
+        booster, integers = self.native(), declared_integers(self.folder.inputs())
+        if booster is None or integers is None or self.folder.options():
+            return None
+        return Original(self.columns_, self.input, [], booster, self._ask, integers)
 
     def native(self) -> Estimator:
         return self.folder.native()

@@ -32,3 +32,15 @@ def as_declared(data: TableLike, inputs: Any) -> TableLike:
         if not (data[name].fillna(0).astype(casts[name]) == data[name]).all():
             del casts[name]  # MLflow will say that it does not fit.
     return data.astype(casts)
+
+
+def declared_integers(inputs: Any) -> list[str] | None:
+    """The columns of type ``long``; None unless all others take any number as it is."""
+    if not inputs:
+        return []
+    if inputs.is_tensor_spec():
+        return [] if inputs.numpy_types() == [np.float64] else None
+    kinds = {spec.name: getattr(spec.type, "name", "") for spec in inputs.inputs}
+    if not inputs.has_input_names() or not {"double", "long"}.issuperset(kinds.values()):
+        return None
+    return [name for name, kind in kinds.items() if kind == "long"]
