@@ -113,7 +113,7 @@ class Model(Part):
 
     def _present_output(self, table: Table) -> Array:
         itself = object.__new__(type(self))  # The fast path would not show a change.
-        vars(itself).update(vars(self), fast=None)
+        itself.__dict__ = self.__dict__ | {"fast": None}
         return itself._run(Batch(table, itself), ())[None]
 
     def refuse_changes(self) -> None:

@@ -47,13 +47,13 @@ class Booster:
         """The levels of each column that the library replaces by their positions."""
         raise NotImplementedError
 
-    def encoder(self, features: Sequence[Feature]) -> Step | None:
+    def steps(self, features: Sequence[Feature]) -> list[Step]:
         """The step that makes those replacements in place, if there are any."""
         levels = self.levels(features)
         require(len(features) == self.width)
         require(all(one.numeric or place in levels for place, one in enumerate(features)))
         if not levels:
-            return None
+            return []
         places = list(levels)
         lookup = Lookup([features[place] for place in places], list(levels.values()))
         codes = np.concatenate([np.append(np.arange(len(own)), np.nan) for own in levels.values()])
@@ -65,7 +65,7 @@ class Booster:
             X[:, places] = codes[entries]
             return X
 
-        return run
+        return [run]
 
     def matrix(self, X: TableLike) -> Any:
         """Numbers as `predict` takes them, if the library would take them as they are."""
@@ -124,7 +124,7 @@ def exp(margins: Array) -> Array:
 
 def sigmoid(margins: Array, slope: float = 1.0) -> Array:
     """The link of two classes."""
-    return 1 / (1 + exp(-slope * margins))
+    return np.asarray(1 / (1 + exp(-slope * margins)))
 
 
 def softmax(margins: Array) -> Array:

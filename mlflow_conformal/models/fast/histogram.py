@@ -34,7 +34,7 @@ class HistogramBoosting(Booster):
         ]
         self.trees = Trees(trees, np.array(estimator._baseline_prediction, float).ravel())
         numbers = all(isinstance(one, int | float) for own in self._levels.values() for one in own)
-        self._encode = self.encoder([Feature() for _ in columns]) if numbers else None
+        self._steps = self.steps([Feature() for _ in columns]) if numbers else []
 
     def levels(self, features: Sequence[Feature]) -> Mapping[int, Sequence[Any]]:
         return self._levels
@@ -43,10 +43,9 @@ class HistogramBoosting(Booster):
         X = super().matrix(X)
         if not self._levels:
             return X
-        require(self._encode)  # Unlike the other libraries, it also numbers an array's levels.
-        assert self._encode
+        require(self._steps)  # Unlike the other libraries, it also numbers an array's levels.
         declined = np.zeros(len(X), bool)
-        X = self._encode(X.astype(np.float64), declined)
+        X = self._steps[0](X.astype(np.float64), declined)
         require(not declined.any())
         return X
 

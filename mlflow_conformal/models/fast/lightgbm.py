@@ -30,7 +30,7 @@ class LightGBM(Booster):
 
     def __init__(self, estimator: Estimator) -> None:
         super().__init__(estimator)
-        booster = getattr(estimator, "booster_", estimator)
+        booster: Estimator = getattr(estimator, "booster_", estimator)
         # Settings such as pred_early_stop reach every prediction.
         require(booster is estimator or not any("pred" in key for key in estimator.get_params()))
         text = booster.model_to_string().partition("\nend of trees")[0]

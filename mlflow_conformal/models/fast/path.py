@@ -167,8 +167,8 @@ class FastPath:
             return Route(reader, chained(steps), len(steps))
         assert self.booster is not None
         whole = [i for i, name in enumerate(reader.names) if name in self._original.integers]
-        encoder = self.booster.encoder(reader.features)
-        return Route(reader, chained([*filter(None, [whole and _only_integers(whole), encoder])]))
+        steps = [_only_integers(whole)] if whole else []
+        return Route(reader, chained(steps + self.booster.steps(reader.features)))
 
     def _checked(self, route: Route) -> Route | None:
         original, probes = self._original, route.accepted(route.reader.probes(_PROBES))

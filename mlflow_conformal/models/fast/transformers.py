@@ -121,18 +121,24 @@ def _require_doubles(features: Sequence[Feature]) -> None:
     require(np.result_type(*dtypes) != np.float32)
 
 
+def _filler(feature: Feature, value: Any) -> Any:
+    """NaN for a word among numbers, which leaves those rows to the imputer."""
+    if feature.numeric:
+        return np.nan if isinstance(value, str) else value
+    return feature.key(value)
+
+
 def _imputer(imputer: Estimator, features: list[Feature]) -> Compiled:
     require(isinstance(imputer.missing_values, float) and np.isnan(imputer.missing_values))
     _require_doubles(features)
-    pairs = zip(features, imputer.statistics_.tolist(), strict=True)
-    fill = np.array([value if one.numeric else one.key(value) for one, value in pairs], np.float64)
-    require(not np.isnan(fill).any())  # It would drop that column, with a warning.
+    require(not pd.isna(imputer.statistics_).any())  # It would drop that column, with a warning.
+    fill = np.array(list(map(_filler, features, imputer.statistics_.tolist())), np.float64)
     marked = imputer.indicator_.features_.tolist() if imputer.add_indicator else []
 
     def run(X: Array, declined: Array) -> Array:
-        declined |= np.isinf(X).any(axis=1)
         gaps = np.isnan(X)
         filled = np.where(gaps, fill, X)
+        declined |= ~np.isfinite(filled).all(axis=1)
         return np.hstack([filled, gaps[:, marked]]) if marked else filled
 
     return run, features + [Feature() for _ in marked]

@@ -72,7 +72,7 @@ class Trees:
         self._limits = limits[pairs % len(limits)].astype(np.float64)
         self._starts = pairs.searchsorted(np.arange(len(self.used) + 1) * len(limits))
         ranks = (place - self._starts[feature]).astype(np.float32).view(np.int32)
-        words = [ranks, 2 * feature + splits.gaps_left, splits.left, splits.right]
+        words: list[Array] = [ranks, 2 * feature + splits.gaps_left, splits.left, splits.right]
         self._nodes = np.column_stack(words).astype(np.int32).ravel()
 
     def __len__(self) -> int:
