@@ -105,7 +105,7 @@ SCALERS = st.one_of(
     build(pre.RobustScaler, with_centering=BOTH, with_scaling=BOTH),
     build(pre.MinMaxScaler, clip=BOTH, feature_range=[(0, 1), (-2, 3)]),
     build(pre.MaxAbsScaler),
-    build(pre.FunctionTransformer, func=[None, np.square, np.abs]),
+    build(pre.FunctionTransformer, func=[None, np.sqrt]),
     build(SimpleImputer, strategy=["mean", "median", "constant"], add_indicator=BOTH),
 )
 ENCODERS = st.one_of(

@@ -6,6 +6,7 @@ the members on their second axis.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ from mlflow_conformal.ranking.split import (
 
 # With this many scores a fold, searching each fold beats comparing with every score.
 _LONG_FOLD = 64
+# Means and CRPS read a long fold as this many blocks, if that leaves a quarter of the scores.
+_BLOCKS = 128
 
 
 def blend(reading: Any, held_out_by: Array) -> Any:
@@ -178,21 +181,52 @@ class CrossRanking(Ranking):
         held = self._held.get(code, np.zeros(0, np.intp))
         return np.sort(self._points(center, unit, np.array([row]), held)[0])
 
+    @cached_property
+    def _outline(self) -> "tuple[CrossRanking, Array] | None":
+        """The means of blocks of each fold's sorted scores, and how many scores each stands for.
+
+        Each row has its own order of the points, so exact integrals cost rows × scores. Blocks
+        keep the mean, and err in the CRPS by the square of their size. The tails' are small.
+        """
+        folds = self._folds
+        if folds is None or 4 * np.minimum(folds.sizes, _BLOCKS).sum() > len(self.scores):
+            return None
+        shares = (1 - np.cos(np.linspace(0, np.pi, _BLOCKS, endpoint=False))) / 2
+        cuts = [
+            start + (np.arange(size) if size <= _BLOCKS else np.unique((shares * size).astype(int)))
+            for start, size in zip(folds.starts, folds.sizes, strict=True)
+        ]
+        cells = np.repeat(np.arange(len(cuts)), list(map(len, cuts)))
+        firsts = np.concatenate(cuts)
+        counts = np.diff(firsts, append=len(self.scores))
+        means = np.add.reduceat(folds.scores[: len(self.scores)], firsts) / counts
+        codes, fold = np.divmod(cells, self._n_folds)
+        return CrossRanking(means, codes, len(self.sizes) - 1, fold), counts
+
     def mean(self, center: Array, unit: Numbers, bounds: Bounds, rows: Placement) -> Array:
         """The mean of each row's points, clipped to ``bounds``; NaN where there are none."""
+        table, counts = self._outline or (self, None)
 
         def average(test: Array, held: Array) -> Any:
-            return np.clip(self._points(center, unit, test, held), *bounds).mean(axis=1)
+            points = np.clip(table._points(center, unit, test, held), *bounds)
+            return np.average(points, 1, None if counts is None else counts[held])
 
-        return self._sweep(average, np.full(len(center), np.nan), rows.codes)
+        return table._sweep(average, np.full(len(center), np.nan), rows.codes)
 
     def crps(
         self, center: Array, unit: Numbers, y: Array, bounds: Bounds, rows: Placement
     ) -> Array:
         """The CRPS of each row's points, clipped to ``bounds``; NaN where there are none."""
+        table, counts = self._outline or (self, None)
 
         def integrate(test: Array, held: Array) -> Any:
-            points = np.sort(np.clip(self._points(center, unit, test, held), *bounds), axis=1)
-            return crps_of_points(points, y[test, None])
+            points = np.clip(table._points(center, unit, test, held), *bounds)
+            if counts is None:
+                return crps_of_points(np.sort(points, axis=1), y[test, None])
+            order = points.argsort(axis=1, kind="stable")  # It merges the folds' sorted runs.
+            errors = np.take_along_axis(points, order, axis=1) - y[test, None]
+            shares = (counts[held] / counts[held].sum())[order]
+            levels = shares.cumsum(axis=1) - shares / 2
+            return 2 * (shares * errors * ((errors > 0) - levels)).sum(axis=1)
 
-        return self._sweep(integrate, np.full(len(center), np.nan), rows.codes)
+        return table._sweep(integrate, np.full(len(center), np.nan), rows.codes)

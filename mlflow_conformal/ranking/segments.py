@@ -11,6 +11,8 @@ from mlflow_conformal.core.types import Array
 _LARGE = 1000
 # From this many rows on, a search for each column is faster than one for all.
 _TALL = 50
+# From this many on, those searches are worth importing Numba for.
+_HUGE = 500_000
 # So few searches are not worth building the keys for.
 _FEW = 4
 
@@ -76,6 +78,11 @@ class Segments:
     def count(self, values: Array, codes: Any, side: Literal["left", "right"]) -> Any:
         """The values of each row's category that are below (or, for ``right``, not above) it."""
         if np.shape(codes)[:1] == (1,) and values.ndim == 2 and len(values) >= _TALL:
+            if values.size >= _HUGE and side == "right":
+                from mlflow_conformal.ranking.search import count_by_column
+
+                own, asked = (np.require(v, float, ["C", "W"]) for v in (self.values, values))
+                return count_by_column(own, self.starts[codes[0]], self.sizes[codes[0]], asked)
             runs = map(self._run, codes[0])
             columns = np.ascontiguousarray(values.T)  # Each has one category.
             return np.array(

@@ -14,7 +14,7 @@ from mlflow_conformal.models.libraries import plain_name
 
 # A step, and the features that it gives. Those of a sparse matrix are None.
 Compiled: TypeAlias = tuple[Step, list[Feature] | None]
-_FUNCTIONS = (np.log, np.log1p, np.log2, np.log10, np.sqrt, np.square, np.abs)
+_FUNCTIONS = (np.log, np.log1p, np.log2, np.log10, np.sqrt)
 
 
 class Slots(NamedTuple):
