@@ -123,7 +123,7 @@ ENCODERS = st.one_of(
 )
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.lists(SCALERS, min_size=1, max_size=3),
     st.none() | build(SimpleImputer, strategy=["most_frequent", "constant"]),

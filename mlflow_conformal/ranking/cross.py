@@ -46,6 +46,16 @@ def blend(reading: Any, held_out_by: Array) -> Any:
     )
 
 
+def _block_starts(ordered: Array) -> Array:
+    """Blocks are smallest in the tails, and tied scores make one of their own."""
+    if len(ordered) <= _BLOCKS:
+        return np.arange(len(ordered))
+    shares = (1 - np.cos(np.linspace(0, np.pi, _BLOCKS, endpoint=False))) / 2
+    marks = ordered[(shares * len(ordered)).astype(int)]
+    first, after = ordered.searchsorted(marks), ordered.searchsorted(marks, "right")
+    return np.union1d(first, after[(after > first + 1) & (after < len(ordered))])
+
+
 class CrossRanking(Ranking):
     """Scores by category, each with the members that judge it.
 
@@ -186,16 +196,13 @@ class CrossRanking(Ranking):
         """The means of blocks of each fold's sorted scores, and how many scores each stands for.
 
         Each row has its own order of the points, so exact integrals cost rows × scores. Blocks
-        keep the mean, and err in the CRPS by the square of their size. The tails' are small.
+        keep the mean, and err in the CRPS by the square of their size.
         """
         folds = self._folds
         if folds is None or 4 * np.minimum(folds.sizes, _BLOCKS).sum() > len(self.scores):
             return None
-        shares = (1 - np.cos(np.linspace(0, np.pi, _BLOCKS, endpoint=False))) / 2
-        cuts = [
-            start + (np.arange(size) if size <= _BLOCKS else np.unique((shares * size).astype(int)))
-            for start, size in zip(folds.starts, folds.sizes, strict=True)
-        ]
+        spans = zip(folds.starts, folds.sizes, strict=True)
+        cuts = [start + _block_starts(folds.scores[start:][:size]) for start, size in spans]
         cells = np.repeat(np.arange(len(cuts)), list(map(len, cuts)))
         firsts = np.concatenate(cuts)
         counts = np.diff(firsts, append=len(self.scores))

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from mlflow_conformal.core.threads import across_cores
 from mlflow_conformal.core.types import Array, Estimator, TableLike
-from mlflow_conformal.models.fast.cells import Feature, Lookup, Step, require
+from mlflow_conformal.models.fast.cells import WIDEST, Feature, Lookup, Step, require
 from mlflow_conformal.models.fast.trees import Trees
 from mlflow_conformal.models.names import feature_names
 
@@ -106,6 +106,7 @@ class Booster:
 
     def probes(self) -> tuple[TableLike, Array]:
         """Rows at the splits, as the estimator takes them and as `predict` does."""
+        require(self.width <= WIDEST)
         X = self.trees.probes(_PROBES, self.width)
         return X, X
 

@@ -16,6 +16,8 @@ from mlflow_conformal.inputs.table import Schema, Table
 Step: TypeAlias = Callable[[Array, Array], Any]
 
 UNSEEN_TEXT = "a level that no model has seen"
+# Wider input is mostly sparse, and made-up rows of that width would take long to compare.
+WIDEST = 5_000
 _UNSEEN = -1.0
 _EXACT_INTEGERS = 2.0**53
 # Up to so many rows, looking at each cell beats asking pandas for each column.
@@ -113,6 +115,7 @@ class Reader:
     def __init__(self, schema: Schema, names: Sequence[ColumnName] | None) -> None:
         self.schema, self.names = schema, list(schema.names if names is None else names)
         self._types = [schema.types[name] for name in self.names]
+        require(max([len(self.names), *schema.shape]) <= WIDEST)
         if schema.columns is None:
             require(len(schema.shape) == 1 and schema.dtype in _NUMERIC)
             self.features = [Feature(schema.dtype) for _ in range(schema.shape[0])]
@@ -148,15 +151,30 @@ class Reader:
 
     def _by_column(self, table: Table) -> Array:
         X = np.zeros((len(table), len(self.features)), order="F")
-        for place, (_, column) in enumerate(table.data(self.names).items()):
-            feature = self.features[place]
-            if feature.numeric:
-                X[:, place] = column.to_numpy()
-            elif feature.keys:
-                codes, levels = column.array.factorize()
-                keys = [feature.keys.get(level, _UNSEEN) for level in levels.tolist()]
-                X[:, place] = np.array([*keys, self._gap(place)]).take(codes)
+        for place, (_, column) in enumerate(table.select(self.names).items()):
+            feature, kind = self.features[place], self._types[place]
+            if feature.textual and feature.keys:
+                X[:, place] = self._keys(place, column)
+            elif feature.numeric:
+                X[:, place] = kind.conform(column).to_numpy()
+            else:
+                kind.conform(column)  # No step reads it, but bad values are still refused.
         return X
+
+    def _keys(self, place: int, column: pd.Series) -> Array:
+        kind, loose = self._types[place], column.dtype == object
+        codes, levels = (kind.conform(column) if loose else column).array.factorize()
+        if not loose and not all(self._is_ready(place, level) for level in levels.tolist()):
+            codes, levels = kind.conform(column).array.factorize()
+        keys = [self.features[place].keys.get(level, _UNSEEN) for level in levels.tolist()]
+        return np.array([*keys, self._gap(place)]).take(codes)
+
+    def _is_ready(self, place: int, cell: Any) -> bool:
+        """Whether it is text that reaches the model as it is."""
+        kind = self._types[place]
+        if type(cell) is not str or (kind.gap == "words" and cell in GAP_WORDS):
+            return False
+        return kind.kind == "text" or cell in self.features[place].keys
 
     def _gap(self, place: int) -> float:
         """Encoders and imputers take None for a level."""
@@ -172,18 +190,15 @@ class Reader:
                 return None
             X[:, places] = cells[:, places]
         for place, column in zip(self._texts, cells.T[self._texts].tolist(), strict=True):
-            keys, kind = self.features[place].keys, self._types[place]
             for row, cell in enumerate(column):
                 if cell is None or (type(cell) is float and cell != cell):
                     X[row, place] = self._gap(place)
-                elif type(cell) is not str or (kind.gap == "words" and cell in GAP_WORDS):
-                    return None
-                elif cell in keys or kind.kind == "text":
-                    X[row, place] = keys.get(cell, _UNSEEN)
+                elif self._is_ready(place, cell):
+                    X[row, place] = self.features[place].keys.get(cell, _UNSEEN)
                 else:
                     return None
         if self._others:
-            table.data(self._others)  # No step reads them, but bad values are still refused.
+            table.data(self._others)  # Refuses bad values.
         return X
 
     def probes(self, rows: int) -> Table:
