@@ -167,7 +167,7 @@ class Reader:
         if not loose and not all(self._is_ready(place, level) for level in levels.tolist()):
             codes, levels = kind.conform(column).array.factorize()
         keys = [self.features[place].keys.get(level, _UNSEEN) for level in levels.tolist()]
-        return np.array([*keys, self._gap(place)]).take(codes)
+        return np.take([*keys, self._gap(place)], np.asarray(codes))
 
     def _is_ready(self, place: int, cell: Any) -> bool:
         """Whether it is text that reaches the model as it is."""
