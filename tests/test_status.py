@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import mlflow
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -44,7 +45,7 @@ def test_descriptions_lead_with_the_state_and_keep_the_users_text(store):
     result = mc.check(URI, *labelled(1000, 3, noise=3))
     for text in descriptions():
         assert text.startswith("**ALARM: version 1") and text.count("**Promise.**") == 1
-        assert f"/runs/{result.run_id})" in text and "Coverage was 4" in text
+        assert f"/runs/{result.run_id})" in text and "coverage was 4" in text
     assert "Mine above." in descriptions()[0] and descriptions()[0].endswith("Mine below.")
     assert store.get_run(result.run_id).info.status == "FAILED"
     assert "status.html" in [one.path for one in store.list_artifacts(result.run_id)]
@@ -120,3 +121,19 @@ def test_users_text_is_no_markup_and_leaves_room():
 def test_a_move_reads_back_from_its_sentence(previous, trail, run_id, done):
     move = moves.Move("promote", "12", previous, trail, run_id, "2027-01-02T10:00:00+00:00", done)
     assert moves._read(str(move)) == move
+
+
+def test_a_rate_that_no_row_is_about_is_called_unknown(store):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"p": rng.random(3000)})
+    y = rng.random(3000) < X["p"]
+    controller = mc.RiskController(mc.Column("p"), precision=0.8).calibrate(X[:2000], y[:2000])
+    mc.log_model(controller, registered_model_name="price")
+    low = (X["p"] < 0.4) & (X.index >= 2000)
+    assert mc.promote("models:/price/1", X[low], y[low]).outcome == "inconclusive"
+    texts = [
+        mc.check("models:/price/1", X[low], y[low]),
+        mc.evaluate(controller, X[low], y[low]).summary,
+    ]
+    texts.append(store.get_model_version("price", "1").description)
+    assert "is unknown" in str(texts[0]) and not any("nan" in str(text) for text in texts)

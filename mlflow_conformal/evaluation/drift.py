@@ -33,7 +33,7 @@ _STRETCH, _MOST_STRETCHES = 100, 500
 
 
 class Line(NamedTuple):
-    """A batch in the history. ``coverage`` is the rate of the main claim."""
+    """A batch in the history. ``coverage`` is the main claim's rate, on the ``judged`` rows."""
 
     rows: int
     coverage: float
@@ -44,6 +44,7 @@ class Line(NamedTuple):
     end: str | None = None
     checked: str | None = None
     units: int | None = None
+    judged: int | None = None
 
 
 def _asleep(wakings: Numbers) -> Array:
@@ -114,9 +115,8 @@ class Monitor:
         self.hashes = np.hstack([self.hashes, batch.hashes])[:, -REMEMBERED_ROWS:]
         figures = len(batch), claims[0][0].rate, evidence, bool(self.alarms)
         start, end = terms.dates or (None, None)
-        self.history[name] = Line(
-            *figures, terms.batch_id, start, end, terms.checked, int(units.codes.max()) + 1
-        )
+        counts = int(units.codes.max()) + 1, len(claims[0][0].loss[claims[0][0].rows])
+        self.history[name] = Line(*figures, terms.batch_id, start, end, terms.checked, *counts)
         return len(batch)
 
     def _places(self, subjects: list[str], overall: float | None) -> Array:

@@ -83,7 +83,7 @@ def _groups(evaluation: Evaluation, ax: Axes) -> None:
     )
     few = f" ({len(shown)} worst of {len(present):,})" * (len(shown) < len(present))
     ax.set(title=f"{what} by group{few}", xlabel=f"{what}, with its 90% interval")
-    colours = np.where(p[shown] < SIGNIFICANCE / len(present), RED, BLUE).tolist()
+    colours = np.where(p[shown] < SIGNIFICANCE / max(len(present), 1), RED, BLUE).tolist()
     ax.hlines(places, lower_bound(right, rows), upper_bound(right, rows), colours)
     ax.scatter(right / rows, places, c=colours, zorder=3, s=20)
     ax.axvline(float(1 - claim.bound), color=GREY, ls="--", lw=1)
@@ -146,6 +146,7 @@ def timeline(history: pd.DataFrame, name: str, level: float, ax: Axes) -> Axes:
         ax.set(title=f"{what} over time: nothing has been checked yet")
         return ax
     rows, rates, alarms = (history[one].to_numpy() for one in ("rows", "coverage", "alarm"))
+    judged = history["judged"].to_numpy()
     # Batches of one day, as after a replay, would pile up on one date.
     dated = history["end"].notna().all() and np.ptp(history["end"].to_numpy()) >= np.timedelta64(
         1, "D"
@@ -156,16 +157,14 @@ def timeline(history: pd.DataFrame, name: str, level: float, ax: Axes) -> Axes:
     ax.set(ylabel=f"{what} of each batch")
     ax.axhline(level, color=GREY, ls="--", lw=1, label="Promised")
     if not few:
-        mean = pd.DataFrame({"right": rates * rows, "rows": rows}).rolling(20, 1).sum()
+        mean = pd.DataFrame({"right": rates * judged, "rows": judged}).rolling(20, 1).sum()
         ax.plot(x, mean["right"] / mean["rows"], color="black", lw=1.2, label="Last 20 batches")
     for at, label, colour in ((~alarms, "No alarm", BLUE), (alarms, "Alarm", RED)):
         if at.any():
             ax.plot(x[at], rates[at], "o", color=colour, ms=5 if few else 2, label=label)
         if at.any() and few:
-            right = rates[at] * rows[at]
-            ax.vlines(
-                x[at], lower_bound(right, rows[at]), upper_bound(right, rows[at]), colour, alpha=0.5
-            )
+            right, n = rates[at] * judged[at], judged[at]
+            ax.vlines(x[at], lower_bound(right, n), upper_bound(right, n), colour, alpha=0.5)
     versions = history["version"].to_numpy()
     changes = np.flatnonzero(versions[1:] != versions[:-1]) + 1
     for at in changes:

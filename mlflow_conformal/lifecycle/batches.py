@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from mlflow.entities.model_registry import ModelVersion
 
+from mlflow_conformal.core.errors import count
 from mlflow_conformal.evaluation.drift import ALARM_LEVEL, Line, Monitor
 from mlflow_conformal.evaluation.evidence import Evidence, Terms
 from mlflow_conformal.evaluation.repeats import Hashes
@@ -66,6 +67,13 @@ def history_table(monitor: Monitor, version: ModelVersion) -> pd.DataFrame:
     for name in ("start", "end", "checked"):
         table[name] = pd.to_datetime(table[name], format="ISO8601", utc=name == "checked")
     return table.assign(version=str(version.version))
+
+
+def rate_in(history: pd.DataFrame) -> str:
+    """The main claim's rate in some batches, for a sentence."""
+    if (rows := int(history["judged"].sum())) == 0:
+        return "unknown, since no row was of the kind that it is about"
+    return f"{(history['coverage'] * history['judged']).sum() / rows:.1%} on {count(rows)}"
 
 
 def _add_format_1(monitor: Monitor, journal: Journal, entries: list[Entry], error: float) -> None:

@@ -27,7 +27,7 @@ from mlflow_conformal.evaluation.report import Report, group_blocks
 from mlflow_conformal.evaluation.validity import ClaimTest
 from mlflow_conformal.flavor.loading import load
 from mlflow_conformal.lifecycle import descriptions
-from mlflow_conformal.lifecycle.batches import BATCHES, history_table, replay
+from mlflow_conformal.lifecycle.batches import BATCHES, history_table, rate_in, replay
 from mlflow_conformal.lifecycle.journal import Journal
 from mlflow_conformal.lifecycle.moves import moves_of
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part, retried
@@ -97,8 +97,8 @@ class Check(Displayed):
         """One row for each batch so far; for an alias, also those of its earlier holders.
 
         The columns are ``rows``, ``coverage``, ``evidence``, ``alarm``, the ``batch`` id, its
-        ``start`` and ``end`` dates, when it was ``checked``, its independent ``units``, and the
-        ``version``.
+        ``start`` and ``end`` dates, when it was ``checked``, its independent ``units``, the rows
+        that the rate was ``judged`` on, and the ``version``.
         """
         return self._back(None)
 
@@ -119,11 +119,10 @@ class Check(Displayed):
         """The state in sentences."""
         own, claim = self._own, self.report.evaluation.claim
         rows, what = own["rows"], claim.words.capitalize()
-        overall = (own["coverage"] * rows).sum() / max(rows[own["coverage"].notna()].sum(), 1)
+        batch = pd.DataFrame({"coverage": [claim.rate], "judged": len(claim.loss[claim.rows])})
         reasons = [
-            f"{what} is {claim.rate:.1%} on this batch of {count(len(self.report))}, and "
-            f"{overall:.1%} on all {rows.sum():,} checked; "
-            f"{suffix(1 - claim.bound)}% was promised."
+            f"{what} in this batch is {rate_in(batch)}. In all that were checked it is "
+            f"{rate_in(own)}; {suffix(1 - claim.bound)}% was promised."
         ]
         if repeated := len(self.report) - self.counted:
             reasons.append(f"{count(repeated)} had been checked before, and did not count again.")

@@ -12,10 +12,10 @@ import pandas as pd
 from mlflow.entities.model_registry import ModelVersion
 
 from mlflow_conformal.core.checks import as_level
-from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.flavor.loading import load_judge
-from mlflow_conformal.lifecycle.batches import BATCHES, history_table, replay
+from mlflow_conformal.lifecycle.batches import BATCHES, history_table, rate_in, replay
 from mlflow_conformal.lifecycle.journal import ATTEMPTS, Journal
 from mlflow_conformal.lifecycle.tags import alarms_of, has_alarmed, tag
 from mlflow_conformal.lifecycle.versions import unless_missing, uri_of
@@ -117,13 +117,12 @@ class Standing:
         yield Fact(
             "Promise", f"{predictor.calibration_.promise(self.level)} {predictor.guarantee.caveat}"
         )
-        if len(checked := self.history.dropna(subset="coverage")):
-            last, rows = checked.iloc[-1], checked["rows"]
-            date = "" if pd.isna(last["checked"]) else f" on {when(last['checked'])}"
-            text = f"{self.main_claim[0].capitalize()} was {last['coverage']:.1%}"
-            text += f" on the {count(last['rows'])} checked{date}"
-            if len(checked) > 1:
-                text += f", and {checked['coverage'] @ rows / rows.sum():.1%} on all {rows.sum():,}"
+        if len(history := self.history):
+            last, what = history["checked"].iloc[-1], self.main_claim[0]
+            text = f"At the last check{'' if pd.isna(last) else f', on {when(last)}'}, {what} was "
+            text += rate_in(history[-1:]) + f". In all, it is {rate_in(history)}" * (
+                len(history) > 1
+            )
             yield Fact("In use", f"{text}.", monitor)
         if (outcome := tag(version, "gate")) is not None:
             link, time = link_to(tag(version, "gate.run_id"))

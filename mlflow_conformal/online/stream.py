@@ -23,7 +23,9 @@ from mlflow_conformal.tasks.regression.predictor import ConformalRegressor
 def streamable(predictor: object) -> ConformalPredictor[Any]:
     """Refuse a predictor whose scores new ones cannot join."""
     if not isinstance(predictor := as_predictor(predictor), ConformalPredictor):
-        raise ConformalError(f"A predictor for {predictor.task} has no scores to stream.")
+        raise ConformalError(
+            f"A {type(predictor).__name__} has no scores that a stream could adapt."
+        )
     predictor.calibration_.require_extensible("A stream")
     if predictor.calibration_.outputs is not None:
         raise ConformalError(

@@ -131,7 +131,8 @@ class Calibrator:
             return None, sample
         if share and len(training) < 2:
             raise ConformalError(
-                f"This method cannot learn from {count(len(training))}. Give it more."
+                f"This method cannot learn from {count(len(training))}. Without train, it "
+                "takes a part of the calibration rows for that. Give it more."
             )
         draft.training_rows = UsedRows(fingerprints(training.batch.table, training.y))
         return training, sample

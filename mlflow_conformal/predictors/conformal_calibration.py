@@ -141,9 +141,11 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
         return f"{text}{each}.{' Some classes have a level of their own.' * own}"
 
     def summary(self, outcomes: Outcomes) -> str:
-        claim = outcomes.claims[0]
+        [claim, *others] = outcomes.claims
+        if others or np.isnan(claim.rate):
+            return super().summary(outcomes)
         text = self.scorer.sentence(in_words(claim.rate), self.target, outcomes.size)
-        return f"{text}." if text and len(outcomes.claims) == 1 else super().summary(outcomes)
+        return super().summary(outcomes) if text is None else f"{text}."
 
     def title(self, grouping: str) -> str:
         column = getattr(self.members.first.signals.get("mondrian"), "column", None)
