@@ -78,7 +78,7 @@ def _boosters() -> Iterator[tuple[str, Any, dict[int, float]]]:
     yield "LightGBM", lightgbm.LGBMRegressor(n_estimators=500, verbose=-1), {1: 2, N: 3}
     histogram = HistGradientBoostingRegressor(max_iter=500, early_stopping=False)
     yield "Histogram boosting", histogram, {1: 5, N: 2}
-    yield "XGBoost", xgboost.XGBRegressor(n_estimators=500), {1: 2, N: 1}
+    yield "XGBoost", xgboost.XGBRegressor(n_estimators=500), {1: 2, N: 2}
 
 
 def run() -> None:

@@ -16,7 +16,11 @@ from sklearn import preprocessing as pre
 from sklearn.compose import ColumnTransformer, make_column_selector, make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.dummy import DummyRegressor
-from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+    RandomForestRegressor,
+)
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
@@ -28,6 +32,7 @@ from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.fast.booster import Booster
 from mlflow_conformal.models.fast.checks import same_answers, same_features
 from mlflow_conformal.models.fast.path import fast_booster
+from mlflow_conformal.models.forest import fast_forest
 from mlflow_conformal.models.libraries import booster_answer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -174,6 +179,7 @@ BOOSTERS = [
     *((xgboost_of, name, {}) for name in ("count:poisson", "binary:logistic", "multi:softmax")),
     (xgboost_of, "reg:squarederror", {"num_parallel_tree": 2, "gamma": 2}),
     (xgboost_of, "multi:softprob", {"max_cat_to_onehot": 100}),
+    (xgboost_of, "reg:tweedie", {"max_depth": 30, "min_child_weight": 0, "reg_lambda": 0}),
     *((histogram_of, name, {}) for name in ("squared_error", "poisson", "binary", "multi")),
 ]
 EVERY_BOOSTER = pytest.mark.parametrize(
@@ -212,6 +218,16 @@ def test_boosters_give_their_own_answers_on_categories(recipe, seed):
     X, y = houses(300, seed, "category")
     X = X.astype({"floor": "category"})
     assert_alike(fitted(recipe, X, y), X, lambda batch: batch.output, same_answers, seed)
+
+
+@settings(max_examples=20)
+@given(SEEDS, st.integers(1, 8), st.booleans())
+def test_small_trees_are_swept_to_the_same_leaves(seed, depth, gaps):
+    rng = np.random.default_rng(seed)
+    X = np.where(rng.random((400, 3)) < 0.2 * gaps, np.nan, rng.normal(size=(400, 3)).round(1))
+    forest = RandomForestRegressor(5, max_depth=depth, random_state=seed)
+    fast = fast_forest(forest.fit(X[:60], rng.random(60) < 0.05))
+    assert np.array_equal(fast.votes(fast.matrix(X)).mean[:, 0], forest.predict(X))
 
 
 def encoded(**options):

@@ -119,7 +119,7 @@ def test_subclasses_and_other_ensembles_are_simply_called():
 
 
 def test_kernels_compile_where_no_cache_can_be_written():
-    script = "from mlflow_conformal.models import kernels; print(len(kernels.walk.signatures))"
+    script = "from mlflow_conformal.models import kernels; print(len(kernels.average.signatures))"
     env = os.environ | {"NUMBA_CACHE_LOCATOR_CLASSES": "ZipCacheLocator"}
     assert (
         subprocess.check_output([sys.executable, "-c", script], env=env, text=True).strip() == "1"

@@ -7,15 +7,63 @@ from mlflow_conformal.core.threads import compiled
 from mlflow_conformal.core.types import Array
 
 _LANES = 512
+# Sweeping pays from so many rows on, for trees with up to so many splits on average.
+_SWEPT_ROWS, _SWEPT_SPLITS = 128, 120
+_WALK = "void(int32[::1], float32[::1], int32[::1], float32[:, ::1], uint32, int32[:, ::1])"
 
 
-@compiled("void(int32[::1], float32[::1], int32[::1], float32[:, ::1], uint32, int32[:, ::1])")
+def are_small(nodes: Array, roots: Array) -> bool:
+    """Whether the trees are so small that many rows are swept through them, which is faster."""
+    return len(nodes) <= 4 * _SWEPT_SPLITS * len(roots)
+
+
 def walk(nodes: Array, limits: Array, roots: Array, X: Array, halve: int, leaves: Array) -> None:
     """Fill ``leaves[tree, row]``.
 
     A node is four words: its limit, feature, left and right child. ``limits`` is the same memory
-    read as floats. A negative child ``c`` is leaf ``~c``. Many walks advance together without
-    branches, so the processor overlaps their memory reads. Unsigned indices skip wraparound.
+    read as floats. A negative child ``c`` is leaf ``~c``.
+    """
+    # A sweep first turns X over, which costs as much for two columns as it saves on a tree.
+    suits = len(X) >= _SWEPT_ROWS and X.shape[1] <= 2 * len(roots) and are_small(nodes, roots)
+    (_sweep if suits else _descend)(nodes, limits, roots, X, halve, leaves)
+
+
+@compiled(_WALK)
+def _sweep(nodes: Array, limits: Array, roots: Array, X: Array, halve: int, leaves: Array) -> None:
+    """Apply each split to all rows, which the processor does many rows at a time.
+
+    A node may have several parents, and has its turn after all of them.
+    """
+    waiting, ready = np.zeros((2, len(nodes) // 4 + 1), np.int32)
+    for word in range(len(nodes)):
+        if word % 4 >= 2 and nodes[word] >= 0:
+            waiting[nodes[word]] += 1
+    columns = X.T.copy()
+    for tree in range(uint64(len(roots))):
+        leaves[tree] = ready[0] = roots[tree]
+        n_ready = int(roots[tree] >= 0)
+        while n_ready:
+            n_ready -= 1
+            node = ready[n_ready]
+            column, limit = uint64(nodes[4 * node + 1] >> halve), limits[4 * node]
+            left, right = nodes[4 * node + 2], nodes[4 * node + 3]
+            for row in range(uint64(len(X))):
+                at, child = leaves[tree, row], left if columns[column, row] <= limit else right
+                leaves[tree, row] = child if at == node else at
+            for child in (left, right):
+                if child >= 0:
+                    waiting[child] -= 1
+                    ready[n_ready] = child
+                    n_ready += waiting[child] == 0
+
+
+@compiled(_WALK)
+def _descend(
+    nodes: Array, limits: Array, roots: Array, X: Array, halve: int, leaves: Array
+) -> None:
+    """Many walks advance together without branches, so the processor overlaps their memory reads.
+
+    Unsigned indices skip wraparound.
     """
     n_trees, n_rows = leaves.shape
     cells, found = X.ravel(), leaves.ravel()

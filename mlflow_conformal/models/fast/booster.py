@@ -15,7 +15,8 @@ from mlflow_conformal.models.names import feature_names
 
 _PROBES = 256
 # A piece's leaves should stay in the processor's cache.
-_WALKS_A_PIECE, _WALKS_A_THREAD, _CELLS_A_PIECE = 128_000, 100_000, 500_000
+_WALKS_A_PIECE, _WALKS_A_THREAD, _CELLS_A_PIECE = 512_000, 200_000, 500_000
+_LEAST_ROWS = 512
 # Past this width, the libraries' own reading of sparse rows is faster than filling them in.
 _WIDEST_SPARSE = 2_000
 # LightGBM rounds an array of integers to float32.
@@ -92,7 +93,7 @@ class Booster:
 
     def _margins(self, X: Any) -> Array:
         rows, trees = X.shape[0], len(self.trees)
-        size = min(max(_WALKS_A_PIECE // trees, 64), _CELLS_A_PIECE // self.width)
+        size = min(max(_WALKS_A_PIECE // trees, _LEAST_ROWS), _CELLS_A_PIECE // self.width)
         if rows <= size:
             return self._walk(X)
         least = _WALKS_A_THREAD // trees

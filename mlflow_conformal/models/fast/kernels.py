@@ -19,17 +19,23 @@ def rank(X: Array, used: Array, limits: Array, starts: Array) -> Array:
     twice: with gaps above all ranks, and with gaps below.
     """
     cells = np.empty((len(X), 2 * len(used)), np.float32)
-    for row in range(len(X)):
-        for k in range(len(used)):
-            value, first = X[row, used[k]], uint64(starts[k])
-            low, size = first, uint64(starts[k + 1]) - first
-            while size > 1:
-                half = size >> uint64(1)
-                low += half * uint64(limits[low + half - uint64(1)] < value)
-                size -= half
-            below = np.float32(low - first + uint64(limits[low] < value))
-            cells[row, 2 * k] = np.inf if value != value else below
-            cells[row, 2 * k + 1] = -1 if value != value else below
+    low, values = np.empty(len(X), np.uint64), np.empty(len(X))
+    for k in range(len(used)):
+        first, size = uint64(starts[k]), uint64(starts[k + 1] - starts[k])
+        for row in range(len(X)):
+            low[row], values[row] = first, X[row, used[k]]
+        while size > 1:  # All rows take each step of the search together, without branches.
+            half = size >> uint64(1)
+            for row in range(len(X)):
+                low[row] += half * uint64(limits[low[row] + half - uint64(1)] < values[row])
+            size -= half
+        for row in range(len(X)):
+            below = np.float32(low[row] - first + uint64(limits[low[row]] < values[row]))
+            gap = np.isnan(values[row])
+            cells[row, 2 * k], cells[row, 2 * k + 1] = (
+                np.inf if gap else below,
+                -1 if gap else below,
+            )
     return cells
 
 

@@ -43,6 +43,8 @@ class Trees:
     """
 
     def __init__(self, trees: Sequence[Tree], start: Array, below_levels: float = -1.0) -> None:
+        from mlflow_conformal.models.kernels import are_small
+
         require(trees)
         sizes = np.array([len(tree.left) for tree in trees])
         firsts = sizes.cumsum() - sizes
@@ -62,6 +64,7 @@ class Trees:
         self._roots = codes[firsts].astype(np.int32)
         self._outputs = np.array([tree.output for tree in trees], np.int64)
         self._lay_out(_without_sets(splits, sets, below_levels) if sets else splits)
+        self.swept = are_small(self._nodes, self._roots)
 
     def _lay_out(self, splits: _Splits) -> None:
         """The walker compares float32, so each limit becomes its rank among its feature's."""
@@ -137,4 +140,5 @@ def _without_sets(splits: _Splits, sets: Mapping[int, Array], below_levels: floa
     joined = _Splits(*map(np.append, splits, searches))
     for array in joined:
         array[nodes] = array[before + tops]
+    joined.left[before + tops] = joined.right[before + tops] = -1  # Now they are nobody's parents.
     return joined

@@ -32,7 +32,7 @@ _LINKS: dict[str, tuple[Any, Any]] = {
     "multi:softmax": (partial(special.softmax, axis=1), identity),
 }
 _LARGEST = np.finfo(np.float32).max
-# For more rows its own call on a plain matrix is faster than the walker.
+# For more rows and large trees, its own call on a plain matrix is faster than the walker.
 _MOST_WALKED = 128
 
 
@@ -79,7 +79,7 @@ class XGBoost(Booster):
     def _margins(self, X: Any) -> Array:
         require(not (np.abs(X if isinstance(X, np.ndarray) else X.data) > _LARGEST).any())
         X = X.astype(np.float32)
-        if X.shape[0] <= _MOST_WALKED:
+        if X.shape[0] <= _MOST_WALKED or self.trees.swept:
             return super()._margins(X)
         return np.reshape(self._own_margins(X), (X.shape[0], -1))
 
