@@ -450,3 +450,25 @@ def test_a_distributions_own_points_are_ties(cv):
     points = distribution.values(0)
     assert distribution.cdf(points, 0) == pytest.approx(np.arange(1000) / 1001)
     assert distribution.cdf(points, 1) == pytest.approx(np.arange(2, 1002) / 1001)
+
+
+@pytest.mark.filterwarnings("ignore::mlflow_conformal.PremiseWarning")
+@pytest.mark.parametrize("shown_by", ["features", "order", "column"])
+def test_a_learner_does_not_meet_the_relatives_of_the_rows_that_calibrate(shown_by):
+    rng = np.random.default_rng(0)
+    traits, own = rng.normal(size=(400, 3)), rng.normal(size=400)
+    patient = np.repeat(np.arange(400), 5)
+    patient = patient if shown_by == "order" else rng.permutation(patient)
+    jitter = 1e-3 * rng.normal(size=(2000, 3)) * (shown_by != "features")
+    X, new = (
+        pd.DataFrame(v, columns=list("abc"))
+        for v in (traits[patient] + jitter, rng.normal(size=(3000, 3)))
+    )
+    y, y_new = (
+        X["a"] + own[patient] + 0.5 * rng.normal(size=2000),
+        new["a"] + 1.118 * rng.normal(size=3000),
+    )
+    if shown_by == "column":
+        X["patient"], new["patient"] = patient, 1000 + np.arange(3000)
+    predictor = mc.auto_calibrate(lambda X: X["a"], X, y, task="regression")
+    assert mc.evaluate(predictor, new, y_new).metrics["coverage_90"] > 0.84

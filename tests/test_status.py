@@ -71,6 +71,23 @@ def test_status_prints_the_same_and_writes_one_page(cli, store):
     assert "no alias" not in cli("status", "absent", status=2).stderr
 
 
+def test_other_levels_failed_gates_and_moves_by_hand_are_told_truly(store):
+    register()
+    mc.promote("models:/price/1", *labelled(2000, 2))
+    mc.check(URI, *labelled(500, 5), confidence=0.5)
+    assert mc.status("price").live["state"].tolist() == ["not yet checked in use"]
+    mc.promote("models:/price/1", *labelled(2000, 6, noise=2), alias="staging")
+    assert 'class="state alarm"' in mc.status("price").to_html()
+    mc.check(URI, *labelled(500, 7, noise=2), confidence=0.99)
+    assert "too low at the 99% level" in str(mc.status("price"))
+    register()
+    store.set_registered_model_alias("price", "champion", "2")
+    mc.status("price", html="page.html")
+    assert "It is live" not in store.get_model_version("price", "1").description
+    store.delete_model_version("price", "2")
+    assert "Promoted version 1" in str(mc.status("price"))
+
+
 def test_a_holder_of_another_flavour_is_named_as_such(store):
     mlflow.pyfunc.log_model(
         name="plain",

@@ -212,7 +212,7 @@ def _standing(
     return {
         "uri": uri_of(live),
         "report": (own or checks)[-1].report if checks else None,
-        "alarms": list(dict.fromkeys([*monitor.alarms, *alarms_of(live)])),
+        "alarms": list(dict.fromkeys([*monitor.alarms, *alarms_of(live).values()])),
         "run_id": next(iter(journal.run_ids), ""),
         "_own": history,
         "_earlier": earlier,

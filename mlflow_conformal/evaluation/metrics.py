@@ -87,7 +87,7 @@ def worst_first(
     units: Units | None = None,
     size: Metric | None = None,
 ) -> pd.DataFrame:
-    """A table for people: each claim's rate in each group, with its 90% confidence interval."""
+    """A table for people: each claim's rate in each group, and its 90% confidence interval."""
     lines = []
     for claim, grouping, groups in claims:
         test, sizes = ClaimTest(claim, groups, units), np.maximum(groups.sizes(), 1)
@@ -105,7 +105,7 @@ def worst_first(
             line |= {
                 "of": claim.words,
                 "rate": f"{rates[at]:.1%}",
-                "90% interval": f"{low[at]:.1%} to {high[at]:.1%}",
+                "likely range": f"{low[at]:.1%} to {high[at]:.1%}",
             }
             lines.append(
                 (

@@ -14,9 +14,10 @@ from mlflow_conformal.evaluation.observation import Evaluation
 from mlflow_conformal.inputs.fingerprints import BY_CHANCE, with_column
 from mlflow_conformal.inputs.sources import LocalRows
 from mlflow_conformal.inputs.used_rows import UsedRows
-from mlflow_conformal.premises.columns import entity_columns, time_columns
-from mlflow_conformal.premises.dependence import FEWEST_ROWS, Errors, stretches
+from mlflow_conformal.premises.columns import time_columns
+from mlflow_conformal.premises.dependence import stretches
 from mlflow_conformal.premises.exchangeable import Scored, exchangeability
+from mlflow_conformal.premises.related import found_in
 from mlflow_conformal.premises.sample import Origins, date_range
 
 _COMMON_TARGETS, _MOST_SCORES = 5, 2_000
@@ -113,14 +114,8 @@ def found_origins(evaluation: Evaluation) -> Origins:
         return origins
     if isinstance(data.index, pd.DatetimeIndex):
         data = data.assign(**{"(index)": data.index})
-    rows, errors = stretches(len(data)), errors_of(evaluation)
+    rows = stretches(len(data))
     times = time_columns(data.iloc[rows], varying=False)
     dates = next(filter(None, (date_range(data[name].to_numpy()[rows]) for name in times)), None)
-    if not sample.declared and len(data) >= FEWEST_ROWS:
-        for name, (own, codes) in entity_columns(data.drop(columns=list(times)), rows).items():
-            if Errors([one[own] for one in errors]).within_entities(name, data[name], codes):
-                return Origins(None, data[name].to_numpy(), dates)
-        for name, instants in times.items():
-            if Errors([one[rows] for one in errors]).in_sequence(instants):
-                return Origins(time_columns(data[[name]], varying=False).get(name), None, dates)
-    return replace(origins, dates=dates)
+    found = origins if sample.declared else found_in(data, errors_of(evaluation))
+    return replace(found, dates=dates)

@@ -122,6 +122,12 @@ def moves_of(model: RegisteredModel, alias: str) -> list[Move]:
     ]
 
 
+def moved_aliases(model: RegisteredModel) -> list[str]:
+    """The aliases that have a history, also those that no longer exist."""
+    start = len(tag_key("history."))
+    return sorted({re.sub(r".\d{5,}.\w{4}$", "", key[start:]) for key in _tagged(model)})
+
+
 def history(name: str, alias: str = "champion") -> list[Move]:
     """List the promotions, renewals and rollbacks of an alias, oldest first.
 

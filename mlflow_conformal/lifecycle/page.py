@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import mlflow
 import pandas as pd
 
-from mlflow_conformal.lifecycle.standing import ALARM, NO_ALARM, Fact, when
+from mlflow_conformal.lifecycle.standing import ALARM, FAILED, NO_ALARM, Fact, when
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,7 +31,7 @@ th, td { text-align: left; padding: .3rem 1rem .3rem 0; border-bottom: 1px solid
 .alarm { border-color: #cf222e; background: #ffebe9 }
 .calm { border-color: #1a7f37; background: #dafbe1 }
 """
-_CLASSES = {ALARM: "alarm", NO_ALARM: "calm"}
+_CLASSES = {ALARM: "alarm", FAILED: "alarm", NO_ALARM: "calm"}
 
 
 class Section(NamedTuple):

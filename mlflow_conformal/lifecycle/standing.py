@@ -11,9 +11,11 @@ import mlflow
 import pandas as pd
 from mlflow.entities.model_registry import ModelVersion
 
-from mlflow_conformal.core.checks import as_level
+from mlflow_conformal.core.checks import as_level, suffix
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.evaluation.drift import Monitor
 from mlflow_conformal.evaluation.evidence import Evidence
+from mlflow_conformal.evaluation.gate import tested_claims
 from mlflow_conformal.flavor.loading import load_judge
 from mlflow_conformal.lifecycle.batches import BATCHES, history_table, rate_in, replay
 from mlflow_conformal.lifecycle.journal import ATTEMPTS, Journal
@@ -22,8 +24,9 @@ from mlflow_conformal.lifecycle.versions import unless_missing, uri_of
 from mlflow_conformal.predictors.base import Predictor
 
 ALARM, NO_ALARM, UNCHECKED = "ALARM", "no alarm", "not yet checked in use"
+FAILED = "failed the gate"
 _OUTCOMES = {"pass": "passed", "fail": "failed", "inconclusive": "was inconclusive"}
-_POOLED_BATCHES = 30
+_POOLED_BATCHES, _MOST_ALARMS = 30, 3
 
 
 class Fact(NamedTuple):
@@ -72,9 +75,13 @@ class Standing:
         return Journal(self.version, "monitor", self.level)
 
     @cached_property
+    def _replayed(self) -> Monitor:
+        return replay(self.monitor).monitor
+
+    @cached_property
     def history(self) -> pd.DataFrame:
         """One row for each of those."""
-        return history_table(replay(self.monitor).monitor, self.version)
+        return history_table(self._replayed, self.version)
 
     @cached_property
     def main_claim(self) -> tuple[str, float]:
@@ -89,29 +96,52 @@ class Standing:
         """In a few words."""
         if has_alarmed(self.version):
             return ALARM
-        return UNCHECKED if tag(self.version, "last_check") is None else NO_ALARM
+        if tag(self.version, "gate") == "fail":
+            return FAILED
+        return NO_ALARM if tag(self.version, "last_check") and self.monitor.run_ids else UNCHECKED
+
+    @cached_property
+    def alarms(self) -> dict[str, str]:
+        """What has alarmed, with the level in percent."""
+        own = dict.fromkeys(self._replayed.alarms, suffix(self.level))
+        return {subject: level for level, subject in alarms_of(self.version).items()} | own
 
     @property
     def headline(self) -> str:
         """The state in a sentence."""
-        name = f"Version {self.version.version}"
+        number = self.version.version
         if self.state == ALARM:
-            return f"ALARM: {name.lower()} has stopped keeping its promise."
+            return f"ALARM: version {number} is right less often than it should be."
         if self.predictor is None:
-            return f"{name} promises nothing that can be read here."
-        if tag(self.version, "gate") == "fail":
-            return f"{name} failed the gate."
-        return (
-            f"{name} has raised no alarm." if self.state == NO_ALARM else f"{name} is {UNCHECKED}."
-        )
+            return f"Version {number} promises nothing that can be read here."
+        words = {NO_ALARM: "has raised no alarm", UNCHECKED: f"is {UNCHECKED}", FAILED: FAILED}
+        return f"Version {number} {words[self.state]}."
+
+    def _alarm(self) -> str:
+        """Each subject, with its latest figure if it alarmed at the level that is served."""
+        evidence, own = self.evidence(), suffix(self.level)
+        tests = None if evidence is None else tested_claims(evidence).set_index("subject")
+        sentences = []
+        for subject, level in list(self.alarms.items())[:_MOST_ALARMS]:
+            if tests is not None and level == own and subject in tests.index:
+                one = tests.loc[subject]
+                figure = f"{one['rate']:.1%} on the latest {count(one['counted'])}"
+                sentences.append(
+                    f"{subject} is too low: {figure}, against {suffix(one['target'])}%."
+                )
+            else:
+                sentences.append(f"{subject} is too low at the {level}% level.")
+        remedy = "If the rows have changed, renew or recalibrate it."
+        if not any(subject.endswith(" overall") for subject in self.alarms) and self.alarms:
+            remedy += " A group has the promise only if it is a Mondrian category."
+        return " ".join([*sentences, remedy])
 
     def facts(self) -> Iterator[Fact]:
         """Any alarm, the promise, and what was measured, the latest first."""
         version, predictor = self.version, self.predictor
         monitor, _ = link_to(next(iter(self.monitor.run_ids), None))
         if self.state == ALARM:
-            subjects = " ".join(f"{one} has fallen." for one in alarms_of(version) or ["Coverage"])
-            yield Fact("Alarm", f"{subjects} Renew it, or recalibrate on recent rows.", monitor)
+            yield Fact("Alarm", self._alarm(), monitor)
         if predictor is None:
             return
         yield Fact(

@@ -11,11 +11,12 @@ import mlflow
 import pandas as pd
 from mlflow.entities.model_registry import RegisteredModel
 
+from mlflow_conformal.core.errors import as_conformal_error
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.metrics import worst_first
 from mlflow_conformal.evaluation.units import units_of
 from mlflow_conformal.lifecycle import descriptions
-from mlflow_conformal.lifecycle.moves import moves_of
+from mlflow_conformal.lifecycle.moves import moved_aliases, moves_of
 from mlflow_conformal.lifecycle.page import Section, as_page
 from mlflow_conformal.lifecycle.standing import ALARM, Fact, Standing, link_to, when
 from mlflow_conformal.lifecycle.tags import tag
@@ -96,7 +97,7 @@ class Status(Displayed):
                 move.run_id,
                 move.time,
             )
-            for alias in self._holders
+            for alias in dict.fromkeys([*self._holders, *moved_aliases(self._model)])
             for move in moves_of(self._model, alias)
         ]
         for version in (one.version for one in self._recent):
@@ -215,8 +216,15 @@ def status(name: str, html: str | os.PathLike[str] | None = None) -> Status:
     }
     result = Status(model.name, model, {alias: standings[n] for alias, n in numbers.items()})
     if html is not None:
-        Path(html).write_text(page := result.to_html(), encoding="utf-8")
-        descriptions.refresh(model.name, standings)
+        page = result.to_html()
+        with as_conformal_error(f"Writing {html}"):
+            Path(html).write_text(page, encoding="utf-8")
+        stale = [
+            one.version
+            for one in result._recent
+            if "It is live as" in (one.version.description or "")
+        ]
+        descriptions.refresh(model.name, [*standings, *(one.version for one in stale)])
         for one in standings.values():
             runs = *one.monitor.run_ids, tag(one.version, "gate.run_id"), one.version.run_id
             if run_id := next((run for run in runs if link_to(run)[0]), None):

@@ -37,9 +37,11 @@ def set_tag(version: ModelVersion, name: str, value: object) -> None:
     )
 
 
-def alarms_of(version: ModelVersion) -> list[str]:
-    """What alarmed first at each level."""
-    return [value for key, value in version.tags.items() if key.startswith(tag_key("alarm."))]
+def alarms_of(version: ModelVersion) -> dict[str, str]:
+    """What alarmed first, by the level in percent."""
+    prefix, tags = tag_key("alarm."), version.tags
+    own = (key for key in tags if key.startswith(prefix))
+    return {key.removeprefix(prefix).replace("_", "."): tags[key] for key in own}
 
 
 def has_alarmed(version: ModelVersion) -> bool:

@@ -133,7 +133,8 @@ class Calibration(Part, kind="calibration"):
     def summary(self, outcomes: Outcomes) -> str:
         """How some answers fared, in a sentence."""
         rates = [f"{one.words} was {one.rate:.1%}" for one in outcomes.claims if one.rate >= 0]
-        return f"{', '.join(rates) or 'none of the answers is of the kind that the promise is about'}.".capitalize()
+        text = ", ".join(rates) or "none of the answers is of the kind that the promise is about"
+        return f"{text[0].upper()}{text[1:]}."
 
     def title(self, grouping: str) -> str:
         """One of the task's groupings, by the name of the column that decides it."""

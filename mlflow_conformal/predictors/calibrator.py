@@ -35,6 +35,7 @@ from mlflow_conformal.predictors.members import C, Member, Members, Readings
 from mlflow_conformal.predictors.scorer import Scorer
 from mlflow_conformal.predictors.unseen import unseen_assumption
 from mlflow_conformal.premises.exchangeable import Scored, exchangeability
+from mlflow_conformal.premises.related import kept_together
 from mlflow_conformal.premises.sample import Origins, Sample, entity_weights, refuse_shared_entities
 from mlflow_conformal.signals.base import Signal
 
@@ -124,7 +125,9 @@ class Calibrator:
             self._entities_checked = refuse_shared_entities(sample, rows.data)
             training = Training.seen_by(member.model, *draft.read(rows), draft.seed)
         elif share:
-            rows, sample = sample.split(min(int(len(sample) * share), _LEARNING_ROWS), draft.seed)
+            size = min(int(len(sample) * share), _LEARNING_ROWS)
+            rows, rest = replace(sample, entity=self._related(sample)).split(size, draft.seed)
+            sample = rest if sample.entity is not None else replace(rest, entity=None)
             table, y = draft.read(rows)
             training = Training(Batch(table, member.model), y, draft.seed)
         else:
@@ -136,6 +139,18 @@ class Calibrator:
             )
         draft.training_rows = UsedRows(fingerprints(training.batch.table, training.y))
         return training, sample
+
+    def _related(self, sample: Sample) -> PerRow:
+        """The declared entities, or groups of rows in which the model's own errors are alike."""
+        if sample.declared or not isinstance(sample.rows, LocalRows):
+            return sample.entity
+        (table, y), model = self.draft.read(sample.rows), self.draft.members.first.model
+        own = Training(batch := Batch(table, model), y, self.draft.seed)
+        errors = [own.errors()]
+        if batch.output.shape == y.shape:
+            errors.insert(0, as_one_column(y - batch.output))
+        features = fingerprints(Table(batch.features, Schema.of(batch.features)))
+        return kept_together(sample.rows.data, features, errors, as_one_column(y))
 
     def calibrate(self, training: Training | None, sample: Sample) -> ConformalCalibration:
         """Fit the signals, and score the sample."""

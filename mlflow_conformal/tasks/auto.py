@@ -92,6 +92,8 @@ def auto_calibrate(
     chosen = task_named(task) if task and not shown.outputs else infer_task(adapter, shown, options)
     if options.get("cv") is not None:
         raise ConformalError("With cv=, the same labels would choose the method and calibrate it.")
+    if per_class and not chosen.takes("classes"):
+        raise ConformalError("per_class is for classifiers. For groups of rows, pass mondrian.")
     may_pool = per_class and "mondrian" not in options
     if per_class and not isinstance(options.setdefault("mondrian", ByClass()), ByClass):
         options["mondrian"] = [options["mondrian"], ByClass()]
