@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 
 import mlflow_conformal as mc
 from mlflow_conformal.cli.tables import kinds
-from mlflow_conformal.files import delimited
 from mlflow_conformal.files.reading import Reader
 from mlflow_conformal.inputs.table import Schema
 
@@ -63,6 +62,7 @@ VARIANTS = {
     "lines.jsonl": CLEAN.to_json(orient="records", lines=True, date_format="iso").encode(),
     "array.json": CLEAN.to_json(orient="records", indent=2, date_format="iso").encode(),
     "spaced quotes.csv": CLEAN.to_csv(index=False, quoting=1).replace('","', '", "').encode(),
+    "aligned quotes.csv": CLEAN.to_csv(index=False, quoting=1).replace('","', '" , "').encode(),
     "commas after rows.csv": TEXT.replace("e\n", "e,\n").encode(),
     "rupees.csv": TEXT.replace("1234.5", "₹1234.50").replace("-3.125", "-₹3.125").encode(),
     "francs.csv": TEXT.replace("1234.5", "CHF 1'234.50").encode(),
@@ -121,8 +121,13 @@ def test_excel(tmp_path):
         ("", "empty"),
         ("a,b\n", "no rows"),
         ("a,a\n1,2\n", "Several columns are named 'a'"),
-        ("a,b\n1,2\n3,4,5\n6,7\n", "Line 3 has 3 cells where the header has 2: '3,4,5'"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "Line 3 has 3 cells where the header has 2: '3', '4', '5'"),
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "Line 3 has 2 cells"),
+        ("id,y\n1,10,5\n2,20,25\n", "Line 2 has 3 cells"),
+        ("\ufeff", "empty"),
+        ('a,b\n1,"5\\" disk"\n', "A quote in line 2"),
+        ('a\tb\n"Best" film\t1\n', "--no-quotes"),
+        ("1990,1995,2001\n1980,1985,1999\n", "no header"),
         ("0,1\n1,1\n0,0\n", "no header"),
         ("a,b\n16.4°C,1\n17°C,2\n", "'16.4°C'"),
         ("a,b\nPLN 16.40,1\nPLN 3.10,2\n", "'PLN 16.40'"),
@@ -147,6 +152,14 @@ def test_what_is_ambiguous_or_broken_is_named(read, content, message):
         read(content)
 
 
+def test_an_empty_workbook(read, tmp_path):
+    with pytest.raises(mc.ConformalError, match="The file is empty"):
+        read(b"", "t.xlsx")
+    openpyxl.Workbook().save(tmp_path / "t.xlsx")
+    with pytest.raises(mc.ConformalError, match="The workbook is empty"):
+        Reader().read(tmp_path / "t.xlsx")
+
+
 def test_options_settle_ambiguity(read):
     assert read("a;b\n1,234;1.234\n", decimal=",").iloc[0].tolist() == [1.234, 1234]
     assert read("a,b\n01/02/2024,1\n", date_format="%d/%m/%Y")["a"][0] == pd.Timestamp("2024-02-01")
@@ -154,6 +167,10 @@ def test_options_settle_ambiguity(read):
 
 def test_leading_zeros_are_kept_where_they_tell_values_apart(read):
     assert read("a,b\n01234,020\n1234,060\n").to_numpy().tolist() == [["01234", 20], ["1234", 60]]
+
+
+def test_a_gap_does_not_make_codes_numbers(read):
+    assert read("a,b\n01234,1\n1234,2\nNA,3\n")["a"].dropna().tolist() == ["01234", "1234"]
 
 
 def test_a_models_text_stays_text(read):
@@ -222,7 +239,7 @@ def test_a_quoted_cell_may_span_lines(read, text):
 
 @given(
     st.lists(st.tuples(*[st.text('ab "\n,', max_size=6)] * 2), min_size=1, max_size=12),
-    st.sampled_from([1, 40, 2**22]),
+    st.sampled_from([1, 4, 1000]),
     st.sampled_from(["\n", "\r\n"]),
 )
 def test_cells_come_back_wherever_blocks_end(tmp_path_factory, cells, block, ending):
@@ -231,9 +248,19 @@ def test_cells_come_back_wherever_blocks_end(tmp_path_factory, cells, block, end
     csv.writer(text, delimiter=";", lineterminator=ending).writerows([list("abc"), *expected])
     path.write_bytes(text.getvalue().encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "_BLOCK", block)
+        patch.setattr("mlflow_conformal.files.rows._BLOCK_ROWS", block)
         table = pd.concat(Reader(list("abc"), kinds("abc", "verbatim")).chunks(path))
     assert table.to_numpy().tolist() == expected
+
+
+def test_a_space_before_a_quote_is_skipped_in_any_row(read):
+    assert read(rows(",", r140=' "Oslo"'))["state"][139] == "Oslo"
+
+
+def test_long_rows_come_in_smaller_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("mlflow_conformal.files.rows._BLOCK_BYTES", 100_000)
+    (tmp_path / "t.csv").write_text("id,text\n" + f"1,{'word' * 2500}\n" * 100)
+    assert list(map(len, Reader().chunks(tmp_path / "t.csv"))) == [10] * 10
 
 
 def test_a_file_without_a_header(read):
@@ -248,14 +275,14 @@ def test_a_file_without_a_header(read):
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("content", "separator"),
     [
-        "|1x3 Cross validator\n25, Private, 226802\n38, Local-gov, ?\n\n",
-        '  25   "Private"   226802 \n  38   "Local-gov"   ?\n',
+        ("|1x3 Cross validator\n25, Private, 226802\n38, Local-gov, ?\n\n", None),
+        ('  25   "Private"   226802 \n  38   "Local-gov"   ?\n', " "),
     ],
 )
-def test_files_of_the_uci_archive(read, content):
-    table = read(content, header=False).fillna(0)
+def test_files_of_the_uci_archive(read, content, separator):
+    table = read(content, header=False, separator=separator).fillna(0)
     assert table.to_numpy().tolist() == [[25, "Private", 226802], [38, "Local-gov", 0]]
 
 
@@ -307,10 +334,11 @@ def test_levels_that_start_as_numbers_are_text(read):
     ("first", "second", "expected"),
     [
         ("04-May-2011", "13-Jun-2011", ["2011-05-04", "2011-06-13"]),
+        ("04-MAY-2011", "13-JUN-2011", ["2011-05-04", "2011-06-13"]),
         ("May 4, 2011", "June 13, 2011", ["2011-05-04", "2011-06-13"]),
         ("01/01/2011 10:00 PM", "01/13/2011 12:30 AM", ["2011-01-01 22:00", "2011-01-13 00:30"]),
-        ("2011-01-01 12:00:01 pm", "2011-01-02", ["2011-01-01 12:00:01", "2011-01-02"]),
-        ("1/2/11 9:05", "13/2/11", ["2011-02-01 09:05", "2011-02-13"]),
+        ("2011-01-01 12:00:01 pm", "2011-01-02 12:00:00 am", ["2011-01-01 12:00:01", "2011-01-02"]),
+        ("1/2/11 9:05", "13/2/11 0:00", ["2011-02-01 09:05", "2011-02-13"]),
         (
             "2011-01-01 10:00:00 UTC",
             "2011-01-01 10:00:00+02",
@@ -323,6 +351,8 @@ def test_spellings_of_dates(read, first, second, expected):
 
 
 def test_a_date_format_needs_no_time(read):
+    dotted = read("a,b\n01/02/2024 10.30,1\n", date_format="%d/%m/%Y %H.%M")
+    assert dotted["a"][0] == pd.Timestamp("2024-02-01 10:30")
     table = read("a,b\n01/02/2024 9:00 PM,04-May-2011\n", date_format="%d/%m/%Y")
     assert table.iloc[0].tolist() == [pd.Timestamp("2024-02-01 21:00"), pd.Timestamp("2011-05-04")]
 
@@ -399,16 +429,21 @@ def test_the_label_na_is_a_class_unless_rows_without_a_label_are_skipped(read):
 
 
 @pytest.mark.parametrize(
-    "times", [["10:00", "22:30:05"], ["10 AM", "11 PM"], ["9.30 am", "1.15 pm"]]
+    "times",
+    [["10:00", "22:30:05"], ["10 AM", "11 PM"], ["9.30 am", "1.15 pm"], ["18.00.00", "19.00.00"]],
 )
 def test_times_of_day_are_text(read, times):
     assert read("\n".join(["start", *times]), required=["start"])["start"].tolist() == times
 
 
 def test_spaces_separate_columns_but_not_words(read):
-    assert read("a b\n1  2.5\n3 4.5\n").to_dict("list") == {"a": [1, 3], "b": [2.5, 4.5]}
+    table = read("a b\n1  2.5\n3 4.5\n", required=["b"])
+    assert table.to_dict("list") == {"a": [1, 3], "b": [2.5, 4.5]}
     assert read("text\nhello world\ngood day\n")["text"].tolist() == ["hello world", "good day"]
-    cars = read('18.0   8\t"ford torino"\n15.0   6\t"buick"\n', header=False)
+    content = '18.0   8\t"ford torino"\n15.0   6\t"buick"\n'
+    with pytest.raises(mc.ConformalError, match="pass --separator ' '"):
+        read(content, required=["2"], header=False)
+    cars = read(content, header=False, separator=" ")
     assert cars.to_numpy().tolist() == [[18, 8, "ford torino"], [15, 6, "buick"]]
 
 
@@ -449,3 +484,17 @@ def test_feedback_skips_labels_that_are_not_known_yet(cli):
     with pytest.warns(UserWarning, match="missing in 10 rows"):
         result = cli("feedback", loops.URI, "labels.csv", "--skip-unlabelled", "--json")
     assert json.loads(result.stdout)["matched"] == 90
+
+
+def test_only_feedback_takes_a_file_without_rows(cli):
+    loops.live(metadata={"target": "price"})
+    X, y = loops.rows(100, 1)
+    loops.endpoint(key="order").predict(X)
+    quiet = X.assign(price=y)[:0]
+    quiet.to_csv("labels.csv", index=False)
+    quiet.to_excel("labels.xlsx", index=False)
+    quiet.to_parquet("labels.parquet")
+    for name in ("labels.csv", "labels.xlsx", "labels.parquet"):
+        facts = json.loads(cli("feedback", loops.URI, name, "--json").stdout)
+        assert (facts["matched"], facts["waiting"]) == (0, 100)
+    assert "a header but no rows" in cli("check", loops.URI, "labels.csv", status=2).stderr

@@ -61,7 +61,7 @@ def feedback(
         types |= label_type(name, calibration.classes, calibration.target_kind)
     required = [*targets, *groups, *filter(None, [options["entity"]])]
     reader = Reader(required, types, also=optional, targets=targets, **pop_file_options(options))
-    table = reader.read(labels)
+    table = reader.read(labels, allow_empty=True)  # A quiet day brings no labels.
     result = joining.feedback(uri, table, table[one_or_list(targets)], groups or None, **options)
     names = "alarm alarms reasons counted matched unmatched repeated conflicting answers waiting"
     facts = {name: getattr(result, name) for name in names.split()}

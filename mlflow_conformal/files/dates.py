@@ -1,82 +1,66 @@
 """Read dates in any one spelling. It is an error if days and months could be swapped."""
 
 import re
+import warnings
 from contextlib import suppress
 
 import pandas as pd
+from pandas.tseries.api import guess_datetime_format
 
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.files.rows import where
 from mlflow_conformal.inputs.times import has_zones, refuse_mixed_zones
 
-_DATE = (
-    r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}|\d{4}[-/.]\d{1,2}[-/.]\d"
-    r"|\d{1,2}[- ][A-Za-z]{3,9}[- ]\d{2,4}"
-    r"|[A-Za-z]{3,9} \d{1,2},? \d{4})(,?[ T].*)?"
+DATE = (
+    r"(\d{1,4}[-/.](0?[1-9]|[1-3]\d)[-/.]\d{2,4}|\d{4}[-/.]\d{1,2}[-/.]\d"
+    r"|\d{1,2}[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d{1,2},? \d{4})(,?[ T].*)?"
 )
-_CLOCK = r"[ T]\d\d?:.*"
-_PLAIN = ["%Y %m %d", "%d %b %Y", "%d %b %y", "%b %d %Y", "%a %d %b %Y", "%a %b %d %Y", "%b %Y"]
-_SWAPPABLE = ["%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y"]
+# pandas guesses neither two-digit years nor most times with AM or PM.
+_SHORT = [mark.join(["%" + a, "%" + b, "%y"]) for a, b in ("dm", "md", "db") for mark in "/.- "]
+_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
 
 
-def look_like_dates(present: pd.Series) -> bool:
-    """Whether nearly all of the cells are shaped like dates."""
-    return len(present) > 0 and bool(present.str.fullmatch(_DATE).mean() >= 0.9)
-
-
-class DateReader:
-    """Reads the columns of one file. A format that one chunk settles holds for the next."""
-
-    def __init__(self, stated: str | None) -> None:
-        self.stated = stated
-        self._settled: dict[str, list[str]] = {}
-
-    def read(self, name: str, cells: pd.Series) -> pd.Series:
-        """The column as dates."""
-        texts = cells.str.replace(" ?(UTC|GMT)$", "Z", regex=True)
-        refuse_mixed_zones(texts, f"Column {name!r}")
-        zoned = has_zones(texts)
-        for column, spelling in [(texts, "ISO8601"), (cells, self.stated or "ISO8601")]:
-            with suppress(ValueError):
-                return pd.to_datetime(column, format=spelling, utc=zoned)
-        days = texts.str.replace(_CLOCK, "", regex=True)
-        clocks = texts.str.replace(r"^.*?([ T]\d\d?:.*)?$", r"\1", regex=True).str.upper()
-        iso = self._days(name, days) + clocks.str.replace(" ?[AP]M", "", regex=True)
-        times = pd.to_datetime(iso, format="ISO8601", utc=zoned, errors="coerce")
-        _refuse_unread(name, cells[times.isna() & cells.notna()])
-        late = clocks.str.match(r" (0?[1-9]|1[01]):.*PM", na=False).astype(int)
-        early = clocks.str.match(" 12:.*AM", na=False).astype(int)
-        return times + (12 * (late - early)).to_numpy().astype("m8[h]")
-
-    def _days(self, name: str, days: pd.Series) -> pd.Series:
-        """The days as in 2024-05-31, by the format that reads most of them."""
-        distinct = days.dropna().unique().tolist()
-        spellings = self._settled.get(name) or [*_PLAIN, *_SWAPPABLE]
-        if self.stated:
-            spellings = [_bare(re.sub("[ T]%[HI].*", "", self.stated)), *_PLAIN]
-        bare = pd.Index(map(_bare, distinct))
-        readings = {one: pd.to_datetime(bare, format=one, errors="coerce") for one in spellings}
-        most = max(read.notna().sum() for read in readings.values())
-        best = [one for one, read in readings.items() if read.notna().sum() == most]
-        differ = not all(readings[best[0]].equals(readings[one]) for one in best)
-        if differ and most == len(distinct) and not self.stated:
-            raise ConformalError(
-                f"The dates in column {name!r}, such as {distinct[0]!r}, could be day first or "
-                "month first. Pass --date-format, as in %d/%m/%Y or %m/%d/%y."
-            )
-        self._settled[name] = best
-        iso = pd.Series(readings[best[0]].strftime("%Y-%m-%d"), distinct)
-        return days.map(iso).astype(days.dtype)
-
-
-def _bare(day: str) -> str:
-    """A day, or its format, with spaces between the parts and three letters for a name."""
-    return re.sub("[-/., ]+", " ", re.sub("([A-Za-z]{3})[A-Za-z]+", r"\1", day)).strip()
-
-
-def _refuse_unread(name: str, unread: pd.Series) -> None:
-    if len(unread):
+def read_dates(cells: pd.Series, stated: str | None, formats: list[str]) -> pd.Series:
+    """The column as dates. ``formats`` keeps those that fit, for the column's next block."""
+    texts, title = cells.str.replace(" ?(UTC|GMT)$", "Z", regex=True), f"Column {cells.name!r}"
+    refuse_mixed_zones(texts, title)
+    with suppress(ValueError):
+        return pd.to_datetime(texts, format="ISO8601", utc=has_zones(texts))
+    example = cells.dropna().iloc[0]
+    tried = formats or _fitting(example, [stated] if stated else []) or _guesses(example)
+    readings = {one: _parsed(cells, one) for one in tried}
+    best = max(readings.values(), key=pd.Series.count)
+    if len(unread := cells[best.isna() & cells.notna()]):
         raise ConformalError(
-            f"Column {name!r} holds dates, but not in {where(unread.index)}: {unread.iloc[0]!r}. "
+            f"{title} holds dates, but not in {where(unread.index)}: {unread.iloc[0]!r}. "
             "Write them all as 2024-05-31, or pass --date-format, as in '%d/%m/%Y %H.%M'."
         )
+    formats[:] = [one for one in tried if readings[one].count() == best.count()]
+    if not all(readings[one].equals(best) for one in formats):
+        raise ConformalError(
+            f"The dates in column {cells.name!r}, such as {example!r}, could be day first or "
+            "month first. Pass --date-format, as in %d/%m/%Y or %m/%d/%y."
+        )
+    return best
+
+
+def _parsed(cells: pd.Series, spelling: str) -> pd.Series:
+    return pd.to_datetime(cells, format=spelling, errors="coerce", utc="%z" in spelling.lower())
+
+
+def _fitting(example: str, days: list[str]) -> list[str]:
+    """Those of the formats that read the example, if need be with a time of day added."""
+    formats = [d + clock for d in days for clock in ([""] if re.search("%[HIM]", d) else _CLOCKS)]
+    return [one for one in formats if _parsed(pd.Series([example]), one).count()]
+
+
+def _guesses(example: str) -> list[str]:
+    def guess(text: str) -> list[str]:
+        with warnings.catch_warnings(action="ignore"):
+            found = {guess_datetime_format(text, dayfirst=first) for first in (False, True)}
+        # Nobody writes the year, the day and then the month. May is both a short and a long name.
+        plausible = [one for one in found if one and not re.match("%Y.?%d", one)]
+        return sorted({*plausible, *(one.replace("%B", "%b") for one in plausible)})
+
+    day = re.sub(r" \d\d?:.*", "", example)
+    return _fitting(example, [*_SHORT, *guess(day.title())]) or guess(example) or ["ISO8601"]

@@ -2,21 +2,21 @@
 
 import re
 from contextlib import suppress
+from functools import cached_property
 
 import pandas as pd
 import pyarrow as pa
 from pyarrow import compute
 
 from mlflow_conformal.core.errors import ConformalError, listing
+from mlflow_conformal.files.layout import NUMBER_GAPS
 from mlflow_conformal.files.rows import where
 from mlflow_conformal.inputs.spelling import GAP_WORDS
 
-NUMBER_GAPS = {word.lower() for word in GAP_WORDS} | {"?", "-", "–", "—", ".", "n.a.", r"\n"}
 _NUMBER = {
     ".": r"[+-]?((([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?|[iI]nf)",
     ",": r"[+-]?((([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d*)?|,\d+)([eE][+-]?\d+)?|[iI]nf)",
 }
-_WHOLE_OR_THOUSANDS = r"[+-]?([1-9]\d{0,2}\.\d{3}|\d+)"
 _CURRENCY = (
     r"[A-Z]{0,2}[$¢£¥฿円元₠-⃀]|\b(?:USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|[SND][EOK]K|kr|zł)\b"
 )
@@ -28,96 +28,82 @@ _DECORATED = (
 )
 _BAND = r"([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or )?more))"
 _HOUR = r"[\d.]+ ?[AaPp][Mm]"
-_GLANCE = 200
-
-
-class UndecidedError(Exception):
-    """The column's decimal mark depends on what the other columns show."""
+_GLANCE = 1000
 
 
 def normalised(cells: pd.Series, form: str) -> pd.Series:
     """One spelling for accented letters, which macOS decomposes; with NFKC, for digits too."""
-    if compute.all(compute.string_is_ascii(pa.array(cells, from_pandas=True))).as_py() is False:
+    if compute.all(compute.string_is_ascii(pa.array(cells))).as_py() is False:
         return cells.astype(object).str.normalize(form).astype(cells.dtype)
     return cells
 
 
 class NumberReader:
-    """Reads the columns of one file. What one shows of the decimal mark helps the others.
+    """Reads the columns of one file. Its first rows settle what a column leaves open."""
 
-    ``stated`` is the mark that the user named, and ``usual`` the one to assume in ``1.234``.
-    """
+    def __init__(self, first: pd.DataFrame, stated: str | None) -> None:
+        self._first, self._stated = first.head(_GLANCE), stated
 
-    def __init__(self, stated: str | None) -> None:
-        self.stated = stated
-        self.usual: str | None = "."
-        self._shown: set[str] = set()
-
-    def read(self, name: str, cells: pd.Series, wanted: bool, last_try: bool) -> pd.Series | None:
+    def read(self, cells: pd.Series, wanted: bool) -> pd.Series | None:
         """The column as numbers. None if it is text: an error, if numbers are ``wanted``."""
-        plain = self._plain(cells.mask(cells.isin(GAP_WORDS)))
-        if plain is not None:
-            return plain
-        cells = cells.mask(cells.str.lower().isin(NUMBER_GAPS))
-        glance = cells.dropna().head(_GLANCE)
-        if not wanted and len(glance) and not glance.str.contains(r"\d").any():
+        with suppress(pa.ArrowInvalid):  # The usual case needs no pattern for every cell.
+            plain = _cast(cells.mask(cells.isin(GAP_WORDS)))
+            pointed = cells[cells.str.contains(".", regex=False)].head(_GLANCE)
+            if pointed.empty or (self._stated != "," and not _fits(pointed, ",").all()):
+                return plain
+        if not wanted and not cells.str.contains(r"\d").any() and len(_bare(cells.head(_GLANCE))):
             return None
-        tidy = normalised(cells, "NFKC").str.replace("−", "-")
-        priced = tidy[tidy.str.contains(_CURRENCY, na=False)]
-        if len(priced) and (sign := re.search(_CURRENCY, priced.iloc[0])):  # One sign a column.
-            mark = re.escape(sign[0])
-            tidy = tidy.str.replace(f"^([+-]?){mark} ?| ?{mark}$", r"\1", regex=True)
-        spaced = tidy.str.fullmatch(_SPACED).fillna(False)
-        tidy = tidy.mask(spaced, tidy.str.replace("[ '’]", "", regex=True))
-        fits = {
-            mark: tidy.str.fullmatch(_NUMBER[mark]).fillna(True) for mark in self.stated or ".,"
-        }
+        bare = _bare(cells)
+        fits = {mark: _fits(bare, mark) for mark in self._stated or ".,"}
         marks = [mark for mark, fit in fits.items() if fit.all()]
         if not marks:
-            _refuse_strays(name, cells, max(fits.values(), key=lambda fit: fit.sum()), wanted)
+            _refuse_strays(cells.loc[bare.index], max(fits.values(), key=pd.Series.sum), wanted)
             return None
-        marked = tidy[tidy.str.contains("[.,]").fillna(False)]
-        if len(marks) == 1:
-            self._shown.add(marks[0])
-        elif len(marked):
-            marks = [self._decide(name, marked.iloc[0], last_try)]
-        thousands = "," if marks[0] == "." else "."
-        return _cast(tidy.str.replace(thousands, "").str.replace(",", ".").str.removeprefix("+"))
+        if len(marks) > 1 and len(marked := bare[bare.str.contains("[.,]")]):
+            marks = [self._decide(marked)]
+        bare = bare.str.replace("," if marks[0] == "." else ".", "").str.replace(",", ".")
+        return _cast(bare.str.removeprefix("+").reindex(cells.index))
 
-    def _plain(self, cells: pd.Series) -> pd.Series | None:
-        """The usual case, without matching a pattern against every cell."""
-        try:
-            numbers = _cast(cells)
-        except pa.ArrowInvalid:
-            return None
-        pointed = cells[cells.str.contains(".", regex=False).fillna(False)].head(_GLANCE)
-        if len(pointed):
-            if self.stated == "," or pointed.str.fullmatch(_WHOLE_OR_THOUSANDS).all():
-                return None
-            self._shown.add(".")
-        return numbers
+    @cached_property
+    def _shown(self) -> set[str]:
+        """The decimal marks of the columns that leave no doubt."""
+        columns = (_bare(cells.str.strip()) for _, cells in self._first.items())
+        fitting = ([mark for mark in ".," if _fits(bare, mark).all()] for bare in columns)
+        return {marks[0] for marks in fitting if len(marks) == 1}
 
-    def _decide(self, name: str, example: str, last_try: bool) -> str:
-        if not last_try:
-            raise UndecidedError
+    def _decide(self, marked: pd.Series) -> str:
         if len(self._shown) == 1:
             return next(iter(self._shown))
-        if self.usual is not None and self.usual in example:
-            return self.usual
+        # Semicolons separate cells where commas are decimal, and there 1.234 may be a thousand.
+        if "." in marked.iloc[0] and self._first.attrs.get("separator") != ";":
+            return "."
         raise ConformalError(
-            f"Column {name!r} has numbers such as {example!r}, where the mark could be decimal or "
-            "separate thousands. Say which is the decimal mark with --decimal . or --decimal ,"
+            f"Column {marked.name!r} has numbers such as {marked.iloc[0]!r}, where the mark could "
+            "be decimal or separate thousands. Name the decimal mark: --decimal . or --decimal ,"
         )
 
 
-def _refuse_strays(name: str, cells: pd.Series, fits: pd.Series, wanted: bool) -> None:
+def _fits(cells: pd.Series, mark: str) -> pd.Series:
+    return cells.str.fullmatch(_NUMBER[mark])
+
+
+def _bare(cells: pd.Series) -> pd.Series:
+    """The cells that are no gaps, without their one currency sign and spaces between thousands."""
+    bare = normalised(cells[~cells.str.lower().isin(NUMBER_GAPS)], "NFKC").str.replace("−", "-")
+    if sign := re.search(_CURRENCY, "".join(bare[bare.str.contains(_CURRENCY)].head(1))):
+        mark = re.escape(sign[0])
+        bare = bare.str.replace(f"^([+-]?){mark} ?| ?{mark}$", r"\1", regex=True)
+    return bare.mask(bare.str.fullmatch(_SPACED), bare.str.replace("[ '’]", "", regex=True))
+
+
+def _refuse_strays(cells: pd.Series, fits: pd.Series, wanted: bool) -> None:
     """Raise if the column is plainly meant for numbers, which as text it would no longer be."""
-    strays, numbers = cells[~fits], cells[fits].dropna()
-    words = strays[~strays.str.fullmatch(_DECORATED) | strays.str.fullmatch(_HOUR)]
-    few_words = words.nunique() <= 3 and len(words) < len(numbers) and numbers.nunique() > 10
+    strays, numbers, name = cells[~fits], cells[fits], cells.name
     if not wanted and numbers.nunique() <= 10 and strays.str.fullmatch(_BAND).all():
         return  # Levels, such as 1, 2, 3 and 4+.
-    if wanted or few_words or len(words) <= 0.1 * (len(strays) + len(numbers)):
+    words = strays[~strays.str.fullmatch(_DECORATED) | strays.str.fullmatch(_HOUR)]
+    few_words = words.nunique() <= 3 and len(words) < len(numbers) and numbers.nunique() > 10
+    if wanted or few_words or len(words) <= 0.1 * len(cells):
         remedy = "" if wanted else f", or pass --text {name!r} to read the column as text"
         raise ConformalError(
             f"Column {name!r} holds numbers, but not in {where(strays.index)}: "
