@@ -11,6 +11,7 @@ import pytest
 import xgboost
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mlflow.utils.proto_json_utils import parse_tf_serving_input
 from scipy import sparse
 from sklearn import preprocessing as pre
 from sklearn.compose import ColumnTransformer, make_column_selector, make_column_transformer
@@ -377,3 +378,12 @@ def test_wide_tables_are_declared_only_for_the_sake_of_codes(tmp_path):
         mc.save_model(predictor.calibrate(X.assign(place=name), X["x1"]), tmp_path / name)
         inputs = mlflow.models.Model.load(tmp_path / name).get_input_schema()
         assert (inputs is not None) == declared
+
+
+def test_undeclared_instances_may_have_nulls():
+    X, y = houses(400, 7)
+    model = make_pipeline(encoded(), Ridge()).fit(X[:200], y[:200])
+    predictor = mc.ConformalRegressor(model).calibrate(X[200:], y[200:])
+    records = X[:40].astype(object).where(X[:40].notna(), None).to_dict("records")
+    request = parse_tf_serving_input({"instances": records})
+    assert np.array_equal(predictor.predict(request), predictor.predict(X[:40]))

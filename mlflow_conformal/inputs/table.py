@@ -28,7 +28,7 @@ def as_data(X: TableLike) -> TableLike:
         return as_data(X.to_pandas())
     try:
         if isinstance(X, Mapping):
-            return pd.DataFrame({name: as_column(values) for name, values in X.items()})
+            return pd.DataFrame({name: _unboxed(as_column(values)) for name, values in X.items()})
         if isinstance(X, list) and X and isinstance(X[0], Mapping):
             return pd.DataFrame([{k: np.asarray(v)[()] for k, v in row.items()} for row in X])
         array = np.asarray(from_tensor(X))
@@ -37,6 +37,14 @@ def as_data(X: TableLike) -> TableLike:
     if array.ndim == 0:
         raise ConformalError(f"X must be a table or an array of rows, not {type(X).__name__}.")
     return np.asarray(X, dtype=object) if array.dtype.kind == "U" else array
+
+
+def _unboxed(column: TableLike) -> TableLike:
+    """Beside a null, MLflow leaves each cell of ``instances`` in an array without axes."""
+    if isinstance(column, np.ndarray) and column.dtype == object:
+        cells = (c.item() if isinstance(c, np.ndarray) and not c.ndim else c for c in column)
+        return np.fromiter(cells, object, len(column))
+    return column
 
 
 def take(data: TableLike, rows: Array | slice) -> TableLike:
