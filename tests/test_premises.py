@@ -452,7 +452,6 @@ def test_a_distributions_own_points_are_ties(cv):
     assert distribution.cdf(points, 1) == pytest.approx(np.arange(2, 1002) / 1001)
 
 
-@pytest.mark.filterwarnings("ignore::mlflow_conformal.PremiseWarning")
 @pytest.mark.parametrize("shown_by", ["features", "order", "column"])
 def test_a_learner_does_not_meet_the_relatives_of_the_rows_that_calibrate(shown_by):
     rng = np.random.default_rng(0)
@@ -470,5 +469,6 @@ def test_a_learner_does_not_meet_the_relatives_of_the_rows_that_calibrate(shown_
     )
     if shown_by == "column":
         X["patient"], new["patient"] = patient, 1000 + np.arange(3000)
-    predictor = mc.auto_calibrate(lambda X: X["a"], X, y, task="regression")
+    with warnings.catch_warnings(action="ignore"):
+        predictor = mc.auto_calibrate(lambda X: X["a"], X, y, task="regression")
     assert mc.evaluate(predictor, new, y_new).metrics["coverage_90"] > 0.84

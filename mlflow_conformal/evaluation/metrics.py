@@ -89,30 +89,24 @@ def worst_first(
 ) -> pd.DataFrame:
     """A table for people: each claim's rate in each group, and its 90% confidence interval."""
     lines = []
-    for claim, grouping, groups in claims:
-        test, sizes = ClaimTest(claim, groups, units), np.maximum(groups.sizes(), 1)
+    for claim, grouping, groups in (one for one in claims if one[1] != ALL):
+        test = ClaimTest(claim, groups, units)
         low, high = lower_bound(test.right, test.rows), upper_bound(test.right, test.rows)
-        rates, means = (
-            test.rates,
-            np.bincount(groups.codes, size.values, len(sizes)) / sizes if size else sizes,
-        )
-        for at in np.flatnonzero(test.counted).tolist() if grouping != ALL else ():
+        rates, more = test.rates, {}
+        if size is not None:
+            sums = np.bincount(groups.codes, size.values, len(groups.names))
+            more[size.words] = sums / np.maximum(groups.sizes(), 1)
+        for at in np.flatnonzero(test.counted).tolist():
             line = {
                 "column": title(grouping),
                 "group": groups.names[at],
                 "rows": int(test.counted[at]),
-            }
-            line |= {
                 "of": claim.words,
                 "rate": f"{rates[at]:.1%}",
                 "likely range": f"{low[at]:.1%} to {high[at]:.1%}",
             }
-            lines.append(
-                (
-                    rates[at] + float(claim.bound),
-                    line | ({} if size is None else {size.words: means[at]}),
-                )
-            )
+            shortfall = rates[at] - float(1 - claim.bound)
+            lines.append((shortfall, line | {name: means[at] for name, means in more.items()}))
     table = pd.DataFrame([line for _, line in sorted(lines, key=lambda pair: pair[0])])
     if len(table) and table["of"].nunique() == 1:
         return table.rename(columns={"rate": table["of"][0]}).drop(columns="of")

@@ -12,7 +12,7 @@ import pandas as pd
 from mlflow.entities.model_registry import ModelVersion
 
 from mlflow_conformal.core.checks import as_level, suffix
-from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.evaluation.drift import Monitor
 from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.gate import tested_claims

@@ -337,7 +337,8 @@ def _as_actions(actions: Any) -> Array:
     items = list(actions) if np.iterable(actions) and not isinstance(actions, str) else []
     if not items:
         raise ConformalError(f"actions must be a list of one action or more, not {actions!r}.")
-    return np.asarray(pd.Series(items))  # NumPy would spell numbers as text if one item is text.
+    # NumPy would spell numbers as text if one item is text, and pandas would make None a NaN.
+    return np.asarray(pd.Series(items, dtype=object if any(one is None for one in items) else None))
 
 
 def _mean_of(name: str, function: Callable[..., ArrayLike], block: Block, more: list[Any]) -> Array:
