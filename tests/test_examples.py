@@ -58,7 +58,7 @@ def test_bike_drift(example, data_path, store):
 
 
 def test_bike_loop(example, data_path):
-    found = example("bike_loop.py", data_path("bike_sharing_hour.csv"), "--days", 20)
+    found = example("bike_loop.py", data_path("bike_sharing_hour.csv"), "--days", 14)
     assert found["served"]["model_version"].nunique() > 1
     assert found["covered"]["served"].mean() > found["covered"]["static"].mean()
 

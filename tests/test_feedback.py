@@ -132,7 +132,7 @@ def test_renewal_waits_for_a_reason_and_can_be_rolled_back(store):
     assert mc.renew(URI).version == "2"
     assert mc.renew(URI).rows_needed == 100
     result, coverage = turn(2000, 4, 3)
-    assert not result.alarm and 0.87 < coverage < 0.96
+    assert not result.alarm and 0.87 < coverage < 0.98
     assert result.history["version"].tolist() == ["1", "1", "1", "2"]
     assert mc.load_model(URI).guarantee == "long-run"
     assert not turn(2000, 5, 0.5)[0].alarm

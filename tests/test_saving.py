@@ -91,7 +91,7 @@ def test_replies_keep_the_labels_type(labels, served):
         len({p[str(labels[0])] for p in model.predict(X[[0] * 9], {"smoothing": True})["p_values"]})
         == 9
     )
-    assert model.predict(X[:0]).shape == (0, 7)
+    assert model.predict(X[:0]).shape == (0, 8)
     assert "quantiles" not in {param.name for param in model.metadata.get_params_schema().params}
 
 

@@ -37,7 +37,7 @@ def test_estimators_give_a_matrix_also_out_of_sample(estimator):
     np.testing.assert_allclose(Batch(TABLE, model).output, estimator.predict(X))
     assert Batch(TABLE.take(slice(0, 0)), model).output.shape == (0, 2)
     assert not as_model(estimator).has_votes
-    errors = Training.seen_by(model, TABLE, Y, 0).errors()
+    errors = np.abs(Y - Training.seen_by(model, TABLE, Y, 0).batch.output)
     assert errors.shape == Y.shape
     assert errors.mean() > np.abs(Y - estimator.predict(X)).mean()
 

@@ -71,4 +71,6 @@ def feedback(
         shown = ("outcome", "moved", "version", "previous", "reasons", "run_id")
         facts["renewal"] = {name: getattr(one, name) for name in shown}
     console.show(result, *renewed, model_uri=result.uri, **facts)
-    return FAILED if result.alarm and not any(renewed) else 0
+    # Another scheduler may have renewed it first.
+    replaced = any(not result.uri.endswith(f"/{one.version}") for one in renewed)
+    return FAILED if result.alarm and not replaced else 0

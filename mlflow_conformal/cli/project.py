@@ -19,7 +19,6 @@ _SWITCHES = (
     "--independent",
     "--renew",
     "--venn-abers",
-    "--no-header",
     "--skip-unlabelled",
 )
 

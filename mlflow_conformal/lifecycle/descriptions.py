@@ -6,8 +6,7 @@ A comment lists a hash of each line that we wrote. Every other line is the user'
 import re
 import warnings
 import zlib
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 
 import mlflow
 from mlflow.entities.model_registry import ModelVersion
@@ -46,7 +45,7 @@ def with_lead(description: str | None, paragraphs: list[str]) -> str:
 def _facts(standing: Standing) -> list[str]:
     return [
         f"**{one.heading}.** {as_text(one.text)}" + f" [Evidence]({one.link})" * bool(one.link)
-        for one in standing.facts()
+        for one in standing.facts
     ]
 
 
@@ -75,37 +74,23 @@ def refresh(name: str, versions: Iterable[object], predictor: Predictor | None =
     client, numbers = mlflow.MlflowClient(), [str(one) for one in versions if one is not None]
     known = dict(zip(numbers, [predictor], strict=False))
 
-    def standing(number: object) -> Standing:
-        found = Standing(client.get_model_version(name, str(number)), known.get(str(number)))
-        known[str(number)] = found.predictor
-        return found
-
-    def write(old: str | None, lead: list[str], update: Callable[[str], object]) -> bool:
-        if changes := (new := with_lead(old, lead)) != old:
-            update(new)
-        return changes
+    def read() -> tuple[list[str], dict[str, ModelVersion]]:
+        live = [*dict.fromkeys(map(str, client.get_registered_model(name).aliases.values()))]
+        return live, {n: client.get_model_version(name, n) for n in {*numbers, *live}}
 
     try:
-        # Another process may have written an older state since we read ours, so look again.
+        written = None
+        # Another process may write an older state over ours, unless each looks again afterwards.
         for _ in range(_ATTEMPTS):
-            live = dict.fromkeys(map(str, client.get_registered_model(name).aliases.values()))
-            every = {number: standing(number) for number in (*numbers, *live)}
-            changes = [
-                write(
-                    one.version.description,
-                    _of_version(one),
-                    partial(client.update_model_version, name, number),
-                )
-                for number, one in every.items()
-                if number in numbers and one.predictor is not None
-            ]
-            lead, update = (
-                _of_model([every[n] for n in live]),
-                partial(client.update_registered_model, name),
-            )
-            if not any(
-                [*changes, write(client.get_registered_model(name).description, lead, update)]
-            ):
+            live, found = read()
+            if written == (state := {n: (one.tags, one.aliases) for n, one in found.items()}):
                 return
+            every = {n: Standing(version, known.get(n)) for n, version in found.items()}
+            for number in (n for n in numbers if every[n].predictor is not None):
+                text = with_lead(found[number].description, _of_version(every[number]))
+                client.update_model_version(name, number, text)
+            lead, written = _of_model([every[n] for n in live]), state
+            text = with_lead(client.get_registered_model(name).description, lead)
+            client.update_registered_model(name, text)
     except MlflowException as error:
         warnings.warn(f"The description of {name!r} may be out of date: {error}", stacklevel=3)

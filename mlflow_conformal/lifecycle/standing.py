@@ -136,8 +136,12 @@ class Standing:
             remedy += " A group has the promise only if it is a Mondrian category."
         return " ".join([*sentences, remedy])
 
-    def facts(self) -> Iterator[Fact]:
+    @cached_property
+    def facts(self) -> list[Fact]:
         """Any alarm, the promise, and what was measured, the latest first."""
+        return list(self._facts())
+
+    def _facts(self) -> Iterator[Fact]:
         version, predictor = self.version, self.predictor
         monitor, _ = link_to(next(iter(self.monitor.run_ids), None))
         if self.state == ALARM:

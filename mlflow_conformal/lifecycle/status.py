@@ -123,7 +123,7 @@ class Status(Displayed):
     def blocks(self) -> list[str | pd.DataFrame]:
         lines: list[str | pd.DataFrame] = []
         for headline, one in self._leads():
-            lines += [headline, *(f"  - {fact.heading}: {fact.text}" for fact in one.facts())]
+            lines += [headline, *(f"  - {fact.heading}: {fact.text}" for fact in one.facts)]
         lines = lines or [f"No version of {self.name} is live. Promote one to give it an alias."]
         decisions = [f"  - {row.time}: {row.decision}" for row in self.decisions[:5].itertuples()]
         return lines + ["Latest decisions:", *decisions] * bool(decisions)
@@ -173,7 +173,7 @@ class Status(Displayed):
             Fact(r.time, r.decision, link_to(r.run_id)[0]) for r in self.decisions.itertuples()
         ]
         sections += [Section("Decisions", decisions)] * bool(decisions)
-        states = [Section(text, list(one.facts()), state=one.state) for text, one in leads]
+        states = [Section(text, one.facts, state=one.state) for text, one in leads]
         return as_page(self.name, (states or [Section("No version is live.")]) + sections)
 
 
