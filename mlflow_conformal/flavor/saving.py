@@ -63,7 +63,7 @@ def save_model(
         An input column of per-row quantile levels, answered first in ``quantiles``.
     input_schema : bool, optional
         Whether the signature declares the input. By default it does, except for arrays and for
-        more than 16 columns that are all numeric, which are served faster without.
+        more than 16 columns, which are served faster without.
     input_example, code_paths, pip_requirements, extra_pip_requirements, metadata, mlflow_model
         As in MLflow's own flavours. Requirements are lists of strings.
 

@@ -192,6 +192,8 @@ class Calibrator:
         prints = fingerprints(table, y)
         draft.members, draft.training_rows = fitted.members, UsedRows(prints)
         draft.schema = schema_to_keep(draft.schema, fitted.members, rows.data)
+        for member in fitted.members.members:
+            member.model.speed_up(draft.schema.read(rows.data))
         observed = self.observed(fitted.readings, y[fitted.rows], prints[fitted.rows])
         unseen = Assumption(UNSEEN, "checked", "Each row is scored by models that never saw it.")
         origins = take_rows(Origins(time=origins.time), fitted.rows)  # Entities shaped the folds.
