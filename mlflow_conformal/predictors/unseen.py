@@ -9,7 +9,6 @@ from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.models.base import Model
 from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.premises.seen import training_evidence
-from mlflow_conformal.premises.several_targets import evidence_of_several
 
 _MOST_ROWS = 10_000
 
@@ -24,8 +23,7 @@ def refuse_trained_rows(model: Model, table: Table, y: Array, rows: str, remedy:
         table, y = table.take(some), y[some]
     if model.classes_ is not None and hasattr(estimator, "classes_"):
         y = model.classes_[y]
-    ask = training_evidence if y.ndim == 1 else evidence_of_several
-    evidence = ask(estimator, model.input(table), y)
+    evidence = training_evidence(estimator, model.input(table), y)
     if evidence.seen:
         raise SeenRowsError(
             f"The {model.describe()} was trained on the {rows} rows, or on most of them: "

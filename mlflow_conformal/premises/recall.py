@@ -10,6 +10,7 @@ from scipy import sparse, special
 
 from mlflow_conformal.core.types import Array, Estimator, TableLike
 from mlflow_conformal.inputs.fingerprints import fingerprints
+from mlflow_conformal.inputs.sources import as_one_column
 from mlflow_conformal.inputs.table import Schema, Table, take
 from mlflow_conformal.premises.leaves import Leaves, read_forest, trees_of
 from mlflow_conformal.premises.sign import LEVEL, UNCHECKED, Sign
@@ -51,17 +52,20 @@ def stored_rows(model: Estimator, X: TableLike, y: Array) -> Sign:
 
 
 def recalled_rows(model: Estimator, X: TableLike, y: Array) -> Iterator[Sign]:
-    """Ask which trees of a scikit-learn tree or forest can have been grown on each row."""
+    """Ask which trees of a scikit-learn tree or forest can have been grown on each row.
+
+    ``y`` has a column for each target. All count, since a rare label alone fits most fresh rows.
+    """
     trees = [member.tree_ for member in trees_of(model)]
     leaves, y = read_forest(model, take(X, slice(_ROWS))), y[:_ROWS]
     reached = leaves.reached
     classifies = hasattr(model, "classes_")
     sizes = np.array([own[at] for own, at in zip(leaves.sizes, reached, strict=True)])
-    rounding = _rounding(y)
+    rounding = np.array([_rounding(target) for target in y.T])
     barred = np.array(
         [_barred(t, at, y, classifies, rounding) for t, at in zip(trees, reached, strict=True)]
     )
-    alone = (sizes == 1) & ~barred
+    alone, y = (sizes == 1) & ~barred, as_one_column(y) if y.shape[1] > 1 else y[:, 0]
     chance = _by_chance(leaves.sizes[0])
     reason = "its trees return their exact labels more often than duplicates would explain"
     once = ~pd.DataFrame({"leaf": reached[0], "y": y}).duplicated().to_numpy()
@@ -90,17 +94,17 @@ def _rounding(y: Array) -> float:
     return unit / 2 if unit < 2e-3 * y.std() else 0.0
 
 
-def _barred(tree: Estimator, leaves: Array, y: Array, classifies: bool, rounding: float) -> Array:
-    """The rows whose label cannot be among those of their leaf."""
+def _barred(tree: Estimator, leaves: Array, y: Array, classifies: bool, rounding: Array) -> Array:
+    """The rows with a label that cannot be among those of their leaf."""
     if classifies:
-        return np.asarray((tree.value[leaves, 0, y] == 0) | (y < 0))
+        shares = tree.value[leaves[:, None], np.arange(y.shape[1]), y]
+        return np.asarray(((shares == 0) | (y < 0)).any(axis=1))
     # No value is further from the mean than this (Samuelson's inequality).
     variance = np.abs(tree.impurity[leaves]) * tree.n_outputs  # The impurity is the targets' mean.
     radius = np.sqrt(variance * (tree.weighted_n_node_samples[leaves] - 1))
     radius[tree.n_node_samples[leaves] == 1] = 0
-    return np.asarray(
-        np.abs(y - tree.value[leaves, 0, 0]) > (radius + rounding) * (1 + 1e-6) + 1e-12 * np.abs(y)
-    )
+    reach = (radius[:, None] + rounding) * (1 + 1e-6) + 1e-12 * np.abs(y)
+    return np.asarray((np.abs(y - tree.value[leaves, :, 0]) > reach).any(axis=1))
 
 
 def _in_bags(model: Estimator, barred: Array) -> tuple[Array, Array]:

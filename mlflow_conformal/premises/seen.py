@@ -10,7 +10,12 @@ import pandas as pd
 from scipy import sparse
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
-from sklearn.multioutput import MultiOutputRegressor, RegressorChain
+from sklearn.multioutput import (
+    ClassifierChain,
+    MultiOutputClassifier,
+    MultiOutputRegressor,
+    RegressorChain,
+)
 from sklearn.pipeline import Pipeline
 
 from mlflow_conformal.core.checks import generator
@@ -41,7 +46,7 @@ def training_evidence(estimator: Estimator, X: TableLike, y: Array) -> Sign:
         Rows as its ``predict`` takes them, in any order.
     y
         Their targets as it was fitted on them; class codes for a bare ``Booster``. Several
-        targets of a regression are columns.
+        targets of a regression are columns, as are the truth values of several labels.
 
     Returns
     -------
@@ -74,16 +79,15 @@ def _ask(model: Estimator, X: TableLike, y: Array) -> Iterator[Sign]:
             for member in members[:_MEMBERS]:
                 yield from (one for one in _ask(*member) if one.seen or not hidden)
             return
-        if y.ndim == 2:  # One target tells as much as all, where it can be read apart.
-            if not hasattr(model, "_fit_X") and getattr(model, "n_outputs_", 1) != y.shape[1]:
-                return
-            y = y[:, 0]
+        y = y.reshape(len(y), -1)
         if hasattr(model, "_fit_X"):
             yield stored_rows(model, X, y)
+        if getattr(model, "n_outputs_", 1) != y.shape[1]:  # Its targets cannot be read apart.
+            return
         if trees_of(model):
             yield from recalled_rows(model, X, y)
         if leaves := read_leaves(model, X):
-            yield from _by_features(model, leaves, y)
+            yield from _by_features(model, leaves, y[:, 0])
 
 
 def _by_features(model: Estimator, leaves: Leaves, y: Array) -> Iterator[Sign]:
@@ -117,6 +121,9 @@ def _as_numbers(model: Estimator, y: Array) -> Array:
     """Floats, or positions among the classes, where −1 is a class that the model lacks."""
     classes = getattr(model, "classes_", ())
     y = y.reshape(len(y)) if y.size == len(y) else y
+    if y.ndim == 2 and len(classes):  # A truth value is a position, unless it was always true.
+        always = [np.shape(own) == (1,) and bool(own[0]) for own in classes]
+        return np.asarray(y.astype(int) - (always if isinstance(classes, list) else 0))
     return np.asarray(pd.Index(classes).get_indexer(y) if len(classes) else y.astype(float))
 
 
@@ -130,9 +137,11 @@ def _inside(model: Estimator, X: TableLike, y: Array) -> list[tuple[Any, Any, Ar
     if "regressor_" in state:
         targets = np.asarray(model.transformer_.transform(y.reshape(len(y), -1)))
         return [(model.regressor_, X, targets.reshape(y.shape))]
-    if isinstance(model, MultiOutputRegressor):
+    if isinstance(model, MultiOutputRegressor | MultiOutputClassifier) or (
+        "label_binarizer_" in state and y.ndim == 2
+    ):
         return [(member, X, y[:, k]) for k, member in enumerate(model.estimators_)]
-    if isinstance(model, RegressorChain):  # The later members also read the earlier targets.
+    if isinstance(model, RegressorChain | ClassifierChain):  # Later members read earlier targets.
         return [(model.estimators_[0], X, y[:, model.order_[0]])]
     if "calibrated_classifiers_" in state:
         return [(fold.estimator, X, y) for fold in model.calibrated_classifiers_]
