@@ -41,6 +41,21 @@ def sorted_by_label(y: Array) -> bool:
     return 0 < changes < min(runs * len(np.unique(y)), unsorted / 2)
 
 
+def sorted_by_score(errors: Array, y: Array) -> bool:
+    """Whether rows of classes are sorted by the model's score.
+
+    Among the rows of one class that err to one side, the errors are then sorted too.
+    """
+    if y.dtype.kind == "f":
+        return False
+    cells = 2 * y.astype(np.intp) + (errors > 0)
+    errors = errors[cells == np.bincount(cells).argmax()].astype(float)
+    if not sorted_by_label(errors):
+        return False
+    commonest = np.unique(errors, return_counts=True)[1].max()
+    return bool(len(errors) - commonest >= FEWEST_ROWS // 2)  # Fewer may be in order by chance.
+
+
 class Errors:
     """Rows' errors as standardised ranks within ``strata``, one series for each of ``scores``."""
 

@@ -13,6 +13,8 @@ from mlflow_conformal.tasks.classification.labels import LabelScorer
 from mlflow_conformal.tasks.probabilities.bounds import Bounds
 
 _BOUNDS, _MERGED = slice(0, 2), slice(2, 3)
+# The commonest classes are tested for drift. Each one more adds to the false alarms.
+_WATCHED_CLASSES = 4
 
 
 class ProbabilityScorer(LabelScorer, kind="probability_scorer"):
@@ -30,7 +32,11 @@ class ProbabilityScorer(LabelScorer, kind="probability_scorer"):
 
     def errors(self, scores: dict[str, Array]) -> list[Array]:
         p, y = scores["probabilities"], scores["label"]
-        return [np.abs(y - p[:, 0]) if p.shape[1] == 1 else 1 - p[np.arange(len(y)), y]]
+        if p.shape[1] == 1:
+            signed = y - p[:, 0]
+            return [signed, np.abs(signed)]
+        watched = np.sort(np.argsort(-np.bincount(y, minlength=p.shape[1]))[:_WATCHED_CLASSES])
+        return [1 - p[np.arange(len(y)), y], *((y == code) - p[:, code] for code in watched)]
 
     def settings(self) -> dict[str, str]:
         return {"probabilities": "Venn-Abers"}

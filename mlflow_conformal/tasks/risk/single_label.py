@@ -87,7 +87,8 @@ class RateScorer(LabelScorer, kind="rate_scorer"):
         return {"score": score, "right": right == 1, "draw": draw}
 
     def errors(self, scores: dict[str, Array]) -> list[Array]:
-        return [np.abs(scores["right"] - scores["score"])]
+        signed = scores["right"] - scores["score"]
+        return [signed, np.abs(signed)]
 
     def settings(self) -> dict[str, str]:
         named = {"positive": self.labels[self.positive]} if isinstance(self.positive, int) else {}
