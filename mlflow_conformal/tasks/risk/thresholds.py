@@ -7,8 +7,10 @@ from scipy import special
 
 from mlflow_conformal.core.types import Array
 
-# How the risk is shared between an early start, the most promising one, and a late one.
-_SHARES = np.array([0.1, 0.85, 0.05])
+# The share of the risk for each side of each of three ranks, should its block of ties be misjudged.
+_DOUBT = 0.003
+# How the rest is shared between an early start, the most promising one, and a late one.
+_SHARES = np.array([0.1, 0.85, 0.05]) * (1 - 6 * _DOUBT)
 # In standard deviations: four times of five.
 _USUALLY = 0.84
 # A model may round differently in another batch, which must not carry tied rows over a threshold.
@@ -45,18 +47,42 @@ class RankedRows:
         the scores at which the true rate crosses ``rate`` tell between which of those it lies,
         and given these numbers the tests are still binomial. A start that read more of the scores
         would not be exact.
+
+        Of tied rows, only the last is tested. That is still exact: the rows down to the first
+        wrong threshold are those above a crossing, and others whose rate is lower. But a start
+        among ties must be admitted, or it could follow wrong thresholds unnoticed.
         """
-        n, starts = len(self.scores), self._starts(rate, risk)
+        n, below = len(self.scores), np.append(self.scores[1:], -np.inf)
+        gaps = self.scores - below
+        ends, starts = np.flatnonzero(gaps > 0) + 1, np.array(self._starts(rate, risk))
+        distinct = np.unique(starts[starts <= n])
         passed, level = np.zeros(n, bool), 0.0
-        for start, end, share in zip(starts, [*starts[1:], n + 1], _SHARES, strict=True):
-            level += share * risk
-            sizes = np.arange(start, min(end, n + 1))
+        for start, sizes in zip(
+            distinct, np.split(ends, ends.searchsorted(distinct))[1:], strict=True
+        ):
+            share = risk * _SHARES[starts == start].sum()
+            if gaps[start - 1] > 0 or self._admits(start, ends, rate, share, risk * _DOUBT):
+                level += share
+            if not level:
+                continue
             if len(failed := self._failures(sizes, rate, level)):
                 sizes, level = sizes[: failed[0]], 0.0
             passed[sizes - 1] = True
-        below = np.append(self.scores[1:], -np.inf)
-        gaps = self.scores - below
-        return np.asarray((below + np.minimum(gaps / 2, ROUNDING))[passed & (gaps > 0)])
+        return np.asarray((below + np.minimum(gaps / 2, ROUNDING))[passed])
+
+    def _admits(self, start: int, ends: Array, rate: float, share: float, doubt: float) -> bool:
+        """Whether a start among ties passes a test of its own, or is as good as a fixed score.
+
+        It is that if its block reaches so far to both sides that other rows would put the start
+        in the same block. Either such a block is seen, or the start misses it, with a chance of
+        at most twice the ``doubt``.
+        """
+        n, block = len(self.scores), ends.searchsorted(start)
+        low, high = special.betaincinv(start, n - start + 1, [doubt, 1 - doubt])
+        above, through = ends[block - 1] if block else 0, ends[block]
+        if max(special.bdtr(above, n, low), special.bdtrc(through - 1, n, high)) <= doubt:
+            return True
+        return not len(self._failures(np.array([start]), rate, share))
 
     def _starts(self, rate: float, risk: float) -> list[int]:
         """The ranks at which tests begin.
