@@ -7,17 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn.datasets import make_multilabel_classification
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
-from sklearn.multioutput import MultiOutputClassifier
+from sklearn.multioutput import ClassifierChain, MultiOutputClassifier
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 from synthetic import probabilities
 
 import mlflow_conformal as mc
-from mlflow_conformal.premises.several_targets import evidence_of_several
 from mlflow_conformal.tasks.risk.rules import Rows, rates_to_prove
 from mlflow_conformal.tasks.risk.thresholds import expected_recall_threshold, recall_threshold
 
@@ -90,6 +90,39 @@ def test_rates_hold_in_all_groups_at_once_and_for_new_entities():
         # Above t, an even spread of calibrated scores has the precision (1 + t) / 2.
         failed += mc.describe(controller).categories["accepts_above"].min() < 0.6
     assert 2 < failed < 22
+
+
+@pytest.mark.parametrize(
+    ("shares", "chances", "least", "most"),
+    [
+        ([0.3, 0.7], [0.85, 0.05], 0.93, 1),
+        ([0.001, 0.3, 0.699], [0.9, 0.85, 0.05], 0.9, 1),
+        # In these, no threshold has the precision.
+        ([0.3, 0.7], [0.799, 0.05], 0.05, 0.125),
+        ([0.002, 0.3, 0.698], [0, 0.805, 0.05], 0.03, 0.125),
+        ([0.02, 0.005, 0.02, 0.955], [0.799, 0, 0.998, 0.799], 0.005, 0.125),
+    ],
+)
+def test_blocks_of_ties_are_tested_whole(shares, chances, least, most):
+    rng, proven = np.random.default_rng(0), 0
+    for grades in rng.choice(len(shares), (600, 2000), p=shares):
+        rows = Rows(
+            0.85 - grades / 5, rng.random(2000) < np.take(chances, grades), rng.random(2000)
+        )
+        proven += not rows.rule({"precision": 0.8}, 0.1).unproven
+    assert least <= proven / 600 <= most
+
+
+@pytest.mark.parametrize("predictor", [mc.RiskController(P, precision=0.8), mc.VennAbers(P)])
+def test_drift_in_the_positive_rate_shows_and_sorting_does_not(predictor):
+    X, y = scored(4000)
+    rows = X.assign(y=y, day=pd.date_range("2020", periods=4000, freq="h"))
+    for keys in (["y"], ["p"], ["y", "p"], ["sex", "p"]):
+        assert predictor.calibrate(rows.sort_values(keys), "y").guarantee == "finite-sample"
+    rows["y"] = np.random.default_rng(1).random(4000) < X["p"] + np.linspace(0.2, -0.2, 4000)
+    for table in (rows, rows.drop(columns="day"), rows.sort_values("p")):
+        with pytest.warns(mc.PremiseWarning, match="follow time"):
+            assert predictor.calibrate(table, "y").guarantee == "approximate"
 
 
 def test_accuracy_of_several_classes():
@@ -244,11 +277,48 @@ class TestSetsOfLabels:
         assert "in expectation" in repr(decision.report)
         assert mc.gate(controller, X[1800:], Y[1800:, ::-1]).outcome == "fail"
 
-    @pytest.mark.parametrize("wrap", [lambda forest: forest, MultiOutputClassifier])
-    def test_training_rows_are_refused(self, wrap):
-        model = wrap(RandomForestClassifier(30, random_state=0)).fit(self.X[:800], self.Y[:800])
+    @pytest.mark.parametrize("first_cut", [0.5, 2.5], ids=["common", "rare"])
+    @pytest.mark.parametrize(
+        "wrap",
+        [
+            lambda forest: forest,
+            MultiOutputClassifier,
+            OneVsRestClassifier,
+            lambda forest: ClassifierChain(forest, order=[1, 2, 0]),
+            lambda _: KNeighborsClassifier(weights="distance"),
+        ],
+    )
+    def test_only_training_rows_are_refused(self, wrap, first_cut):
+        rng = np.random.default_rng(0)
+        X = rng.normal(size=(1200, 4))
+        Y = X[:, :3] + 0.7 * rng.normal(size=(1200, 3)) > [first_cut, 0.5, 0.5]
+        model = wrap(RandomForestClassifier(20, random_state=0)).fit(X[:600], Y[:600])
+        controller = mc.RiskController(model, recall=0.9)
         with pytest.raises(mc.ConformalError, match="was trained on"):
-            mc.RiskController(model, recall=0.9).calibrate(self.X[:800], self.Y[:800])
+            controller.calibrate(X[:600], Y[:600])
+        assert (
+            "no sign of training" in controller.calibrate(X[600:], Y[600:]).assumptions.to_string()
+        )
+
+    def test_labels_that_contradict_the_model_are_refused(self):
+        X, Y = self.X[:1000], self.Y[:1000]
+        model = MultiOutputClassifier(LogisticRegression()).fit(self.X[2000:], self.Y[2000:])
+        controller = mc.RiskController(model, recall=0.9)
+        assert "cannot show" in controller.calibrate(X, Y).assumptions.to_string()
+        with pytest.raises(mc.ConformalError, match="of '0', '1' fits '1', '0' far better"):
+            controller.calibrate(X, Y[:, [1, 0, 2, 3, 4, 5]])
+        with pytest.raises(mc.ConformalError, match="'5' is lowest in that label's own rows"):
+            controller.calibrate(X, np.c_[Y[:, :5], 1 - Y[:, 5]])
+        with pytest.raises(mc.ConformalError, match="contradict the order"):
+            mc.RiskController(model.estimators_[0], recall=0.9).calibrate(X, Y[:, :1] == [1, 0])
+
+    @pytest.mark.parametrize(
+        ("kind", "message"), [("probabilities", "not hold prob"), ("values", "for a regressor")]
+    )
+    def test_logits_are_not_taken_for_another_kind(self, kind, message):
+        model = mc.Output(lambda X: X[:, :6] - 2, kind)
+        with pytest.raises(mc.ConformalError, match=message):
+            mc.RiskController(model, recall=0.9).calibrate(self.X, self.Y)
 
     def test_labels_are_matched_by_name(self):
         rng = np.random.default_rng(0)
@@ -279,12 +349,3 @@ class TestSetsOfLabels:
         controller = mc.RiskController(lambda X: X[:, :6] / 20, **options)
         with pytest.raises(mc.ConformalError, match=message):
             controller.calibrate(self.X, factor * self.Y)
-
-
-def test_a_forest_of_several_numbers_knows_its_rows():
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(1000, 4))
-    Y = X[:, :2] + rng.normal(size=(1000, 2))
-    forest = RandomForestRegressor(10, random_state=0).fit(X[:500], Y[:500])
-    assert evidence_of_several(forest, X[:500], Y[:500]).seen
-    assert evidence_of_several(forest, X[500:], Y[500:])[:2] == (True, False)

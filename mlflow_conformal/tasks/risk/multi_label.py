@@ -25,7 +25,13 @@ from mlflow_conformal.core.types import Array, Codes, ColumnName, Estimator, Per
 from mlflow_conformal.inputs.sources import LocalRows, SparkRows
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.models.base import Batch, Model
-from mlflow_conformal.models.classes import could_be_labels, labels_only, match_classes
+from mlflow_conformal.models.classes import (
+    could_be_labels,
+    labels_only,
+    match_classes,
+    scale_of,
+    values_only,
+)
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
 from mlflow_conformal.predictors.members import Readings
@@ -34,6 +40,7 @@ from mlflow_conformal.ranking.split import rows_needed
 from mlflow_conformal.tasks.classification.answers import probability_field
 from mlflow_conformal.tasks.risk.calibration import RateCalibration
 from mlflow_conformal.tasks.risk.curves import Curve, RatePlot
+from mlflow_conformal.tasks.risk.label_order import refuse_contradicted
 from mlflow_conformal.tasks.risk.rules import RECALL, Rule
 from mlflow_conformal.tasks.risk.thresholds import ROUNDING, expected_recall_threshold
 
@@ -81,7 +88,9 @@ class LabelSetModel(Model, kind="label_set_model"):
         kind = self.inner.selection_.kind
         if kind is None and self._method() is None and could_be_labels(values.ravel()):
             raise labels_only()
-        self.logits_ = kind == "logits" or bool(values.min() < 0 or values.max() > 1 + 1e-6)
+        if kind == "values":
+            raise values_only()
+        self.logits_ = scale_of(values, kind) != "probabilities"
 
     def _method(self) -> Estimator:
         """A classifier's own way to give scores, which the inner adapter takes for classes'."""
@@ -123,7 +132,10 @@ class LabelSetScorer(Scorer, kind="label_set_scorer"):
     def bind(self, model: Model, table: Table | None, rows: LocalRows | SparkRows) -> None:
         assert isinstance(model, LabelSetModel)
         assert table is not None
-        model.bind_labels(table, rows.preview().outputs or [])
+        shown = rows.preview()
+        labels = shown.outputs or []
+        model.bind_labels(table, labels)
+        refuse_contradicted(model, table, self.targets(shown.y), labels)
 
     def targets(self, y: Array) -> Array:
         values = as_floats(y, "y")
