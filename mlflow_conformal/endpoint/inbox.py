@@ -20,7 +20,7 @@ from mlflow.entities.model_registry import ModelVersion
 
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.flavor.connection import require_reachable
-from mlflow_conformal.lifecycle.journal import run_beside
+from mlflow_conformal.lifecycle.journal import fetch, run_beside
 from mlflow_conformal.lifecycle.lease import exclusively
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part, retried
 from mlflow_conformal.lifecycle.tags import tag_key
@@ -57,6 +57,7 @@ class Inbox:
             )
         self.run_id = run_id or self._new_run(version)
         self.folder = home() / self.run_id
+        self._root = self.client.get_run(self.run_id).info.artifact_uri
 
     def _find_run(self) -> str | None:
         run_id = registered_model(self.name).tags.get(tag_key(f"answers.{self.channel}"))
@@ -108,10 +109,11 @@ class Inbox:
 
     def read(self, path: str, columns: Sequence[str] | None = None) -> pa.Table:
         """A Parquet file, or those of some columns that it has."""
-        with tempfile.TemporaryDirectory() as local:
-            copy = self.client.download_artifacts(self.run_id, path, local)
-            with pq.ParquetFile(copy) as file:
-                return file.read(columns)
+        return pq.ParquetFile(pa.BufferReader(self.fetch(path))).read(columns)
+
+    def fetch(self, path: str) -> bytes:
+        """Any file of the run."""
+        return fetch(self._root, path)
 
     def deliver(self, tables: Sequence[pa.Table]) -> None:
         """Hand answers to the reader."""

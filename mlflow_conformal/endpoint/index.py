@@ -5,8 +5,6 @@ million entries as for a thousand. Eight files of one tier are merged into one o
 """
 
 import secrets
-import tempfile
-from pathlib import Path
 
 import numpy as np
 
@@ -26,11 +24,8 @@ class Index:
 
     def _open(self, name: str) -> Array:
         if not (file := self._cache / name).exists():
-            with tempfile.TemporaryDirectory(dir=self._cache) as local:
-                inbox = self._inbox
-                Path(inbox.client.download_artifacts(inbox.run_id, f"index/{name}", local)).replace(
-                    file
-                )
+            (partial := file.with_suffix(".part")).write_bytes(self._inbox.fetch(f"index/{name}"))
+            partial.replace(file)
         return np.asarray(np.load(file, mmap_mode="r"))
 
     def add(self, hashes: Array, numbers: Array) -> None:

@@ -6,13 +6,11 @@ so work that is cut short has changed nothing.
 
 import json
 import secrets
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -97,9 +95,7 @@ class Ledger:
     def __init__(self, inbox: Inbox) -> None:
         self.inbox, self.state = inbox, State()
         if (path := inbox.tags().get(_STATE)) is not None:
-            with tempfile.TemporaryDirectory() as local:
-                file = Path(inbox.client.download_artifacts(inbox.run_id, path, local))
-                self.state = State(**json.loads(file.read_bytes()))
+            self.state = State(**json.loads(inbox.fetch(path)))
         self.state.labelled = [Labelled(*one) for one in self.state.labelled]
         self._index = Index(inbox, self.state.index)
 

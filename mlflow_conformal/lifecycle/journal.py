@@ -25,6 +25,13 @@ from mlflow_conformal.lifecycle.versions import unless_missing, uri_of
 ATTEMPTS = "attempts"
 
 
+def fetch(root: str, path: str) -> bytes:
+    """A file under a run's artifact URI. By its id, MLflow would search the store for each one."""
+    with tempfile.TemporaryDirectory() as local:
+        copy = mlflow.artifacts.download_artifacts(f"{root}/{path}", dst_path=local)
+        return Path(copy).read_bytes()
+
+
 def run_beside(version: ModelVersion, name: str, tags: dict[str, str]) -> str:
     """The id of a new, finished run, in the version's own experiment if that is still there."""
     client = mlflow.MlflowClient()
@@ -62,6 +69,7 @@ class Journal:
         self.version, self._purpose, self.level = version, purpose, level
         self._client, self._tag = mlflow.MlflowClient(), f"{purpose}.{suffix(level)}"
         self.run_ids: list[str] = []
+        self._roots: dict[str, str] = {}
         self._find_runs()
 
     def refresh(self) -> None:
@@ -84,7 +92,8 @@ class Journal:
                 subject = run.data.tags.get(f"{PREFIX}.monitors", "").partition(" at ")[0]
                 of_format_1 = subject == uri_of(self.version) or run.info.start_time >= created
                 if owner == str(created) if owner else of_format_1:
-                    self.run_ids = sorted([*self.run_ids, run_id])
+                    self._roots[run_id] = run.info.artifact_uri
+                    self.run_ids = sorted(self._roots)
 
     def start(self, params: Mapping[str, object]) -> str:
         """The id of the run to write to, which is made if there is none."""
@@ -129,7 +138,4 @@ class Journal:
 
     def read(self, entry: Entry) -> bytes:
         """A file's content."""
-        with tempfile.TemporaryDirectory() as local:
-            return Path(
-                self._client.download_artifacts(entry.run_id, entry.path, local)
-            ).read_bytes()
+        return fetch(self._roots[entry.run_id], entry.path)
