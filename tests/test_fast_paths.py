@@ -28,6 +28,7 @@ from sklearn.pipeline import make_pipeline
 
 import mlflow_conformal as mc
 from mlflow_conformal.inputs.table import Schema
+from mlflow_conformal.learners.waves import cos
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.fast.booster import Booster
@@ -229,6 +230,11 @@ def test_small_trees_are_swept_to_the_same_leaves(seed, depth, gaps):
     forest = RandomForestRegressor(5, max_depth=depth, random_state=seed)
     fast = fast_forest(forest.fit(X[:60], rng.random(60) < 0.05))
     assert np.array_equal(fast.votes(fast.matrix(X)).mean[:, 0], forest.predict(X))
+
+
+def test_cosines_are_numpys():
+    angles = np.linspace(-50, 50, 100_000).reshape(100, -1)
+    assert np.abs(cos(angles) - np.cos(angles)).max() < 2e-14
 
 
 def encoded(**options):

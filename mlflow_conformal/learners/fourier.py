@@ -5,6 +5,7 @@ do (Radhakrishnan, Beaglehole, Pandit and Belkin 2024).
 """
 
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.core.types import Array
 
 _WAVES = (200, 200, 200, 800)
-_MOST_DIRECTIONS, _PIECE_ROWS = 96, 2_000
+_MOST_DIRECTIONS, _PIECE_ROWS, _CACHED_ROWS = 96, 2_000, 64
 _PENALTIES = np.logspace(-8, 2, 21)
 # Features are squashed from about this many standard deviations on.
 _SOFT = 3.0
@@ -61,6 +62,9 @@ class Fourier(Part, kind="fourier"):
     weights: Array
     means: Array
 
+    def _prepare(self) -> None:
+        import_module("mlflow_conformal.learners.waves")  # So that no request waits for Numba.
+
     @classmethod
     def fit(cls, X: Array, Y: Array, seed: int) -> tuple[Self, Array]:
         """Learn the columns of ``Y``. Also gives each row's leave-one-out prediction."""
@@ -73,7 +77,7 @@ class Fourier(Part, kind="fourier"):
             frequencies = stretch @ rng.normal(size=(len(stretch), waves)) * lengths
             phases = rng.uniform(0, 2 * np.pi, waves)
             angles = (Z @ frequencies + phases).astype(np.float32)
-            weights, errors = _ridge(_design(Z, angles), Y - means)
+            weights, errors = _ridge(_design(Z, np.cos(angles)), Y - means)
             sizes = np.abs(errors).mean(axis=0) + 1e-12
             fits.append(
                 (np.log(sizes).sum(), cls(inputs, frequencies, phases, weights, means), errors)
@@ -85,14 +89,16 @@ class Fourier(Part, kind="fourier"):
 
     def predict(self, X: Array) -> Array:
         """Of shape ``(n, targets)``."""
+        from mlflow_conformal.learners.waves import cos
+
         Z = self.inputs.of(X)
-        return np.asarray(
-            _design(Z, Z @ self.frequencies + self.phases) @ self.weights + self.means
-        )
+        parts = (Z[rows] for rows in pieces(len(Z), _CACHED_ROWS))
+        designs = (_design(one, cos(one @ self.frequencies + self.phases)) for one in parts)
+        return np.asarray(np.concatenate([one @ self.weights for one in designs]) + self.means)
 
 
-def _design(Z: Array, angles: Array) -> Array:
-    waves = np.cos(angles) * (2 / angles.shape[1]) ** 0.5
+def _design(Z: Array, cosines: Array) -> Array:
+    waves = cosines * (2 / cosines.shape[1]) ** 0.5
     return np.column_stack([waves, Z / np.sqrt(Z.shape[1]), np.ones(len(Z))])
 
 
