@@ -115,8 +115,10 @@ class TestDependentRows:
             lambda: mc.ConformalRegressor(LinearRegression(), cv=5).fit(X, y),
             lambda: mc.auto_calibrate(mc.Column("h"), X, y),
         ]:
-            with pytest.warns(mc.PremiseWarning, match="Consecutive rows.*Stream.*pass entity"):
+            with pytest.warns(mc.PremiseWarning, match="Consecutive rows.*pass entity") as caught:
                 predictor = step()
+            streams = predictor.calibration_.scores.held_out_by is None
+            assert ("Stream" in str(caught[0].message)) == streams
             assert predictor.guarantee == "approximate"
             assert predictor.assumptions["violated"].tolist() == [False, True, False]
         assert "VIOLATED" in repr(mc.describe(predictor))

@@ -121,7 +121,7 @@ def test_drift_in_the_positive_rate_shows_and_sorting_does_not(predictor):
         assert predictor.calibrate(rows.sort_values(keys), "y").guarantee == "finite-sample"
     rows["y"] = np.random.default_rng(1).random(4000) < X["p"] + np.linspace(0.2, -0.2, 4000)
     for table in (rows, rows.drop(columns="day"), rows.sort_values("p")):
-        with pytest.warns(mc.PremiseWarning, match="follow time"):
+        with pytest.warns(mc.PremiseWarning, match="recalibrate often"):
             assert predictor.calibrate(table, "y").guarantee == "approximate"
 
 
@@ -299,6 +299,12 @@ class TestSetsOfLabels:
         assert (
             "no sign of training" in controller.calibrate(X[600:], Y[600:]).assumptions.to_string()
         )
+
+    def test_a_label_may_be_absent_from_training(self):
+        X, Y = self.X, self.Y * [0, 1, 1, 1, 1, 1]
+        forest = RandomForestClassifier(20, random_state=0).fit(X[:600], Y[:600])
+        controller = mc.RiskController(forest, recall=0.9).calibrate(X[600:], Y[600:])
+        assert not controller.decide(X)[:, 0].all()
 
     def test_labels_that_contradict_the_model_are_refused(self):
         X, Y = self.X[:1000], self.Y[:1000]

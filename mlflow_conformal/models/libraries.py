@@ -75,7 +75,11 @@ def is_fitted(estimator: Estimator) -> bool:
 def own_classes(estimator: Estimator) -> Array | None:
     """A fitted classifier's labels. CatBoost's regressors have an empty list of them."""
     classes = getattr(estimator, "classes_", None)
-    return None if classes is None or len(classes) == 0 else np.asarray(classes)
+    if classes is None or len(classes) == 0:
+        return None
+    # Of several labels, one that never varied has fewer classes than the others.
+    ragged = isinstance(classes, list) and len({np.shape(one) for one in classes}) > 1
+    return np.asarray(classes, object if ragged else None)
 
 
 def predicts_likeliest(estimator: Estimator) -> bool:

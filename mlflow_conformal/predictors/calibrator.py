@@ -287,8 +287,10 @@ class Calibrator:
     def test(self, sample: Sample, new: Observed[Categories], scores: CalibrationSet) -> Assumption:
         """Whether the rows are exchangeable. A finding is also a warning."""
         errors = self.draft.scorer.errors(scores.scores)
+        plain = scores.weights is None and scores.held_out_by is None
+        adapts = self.draft.ranks and self.draft.outputs is None and plain
         found = exchangeability(
-            sample, Scored(errors, as_one_column(new.y), scores.codes, new.fingerprints)
+            sample, Scored(errors, as_one_column(new.y), scores.codes, new.fingerprints, adapts)
         )
         if found.violated and found.status == "checked":
             message = f"The guarantee is only approximate. {found.detail}"

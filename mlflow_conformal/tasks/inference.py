@@ -39,9 +39,9 @@ def infer_task(
     model: Model | None, rows: LocalRows, options: Iterable[str], target: str = "The target"
 ) -> BuiltIn:
     """The task that the ``options`` given, the model or the targets show. Otherwise it is asked."""
-    if rows.outputs:
-        return SEVERAL_TARGETS
     fitting = [task for task in TASKS.values() if all(map(task.takes, set(options) & _TELLING))]
+    if rows.outputs and REGRESSION in fitting:
+        return SEVERAL_TARGETS
     if len(fitting) == 1:
         return fitting[0]
     if model is not None and model.selection_.kind is not None:
