@@ -19,6 +19,7 @@ SECTIONS = [
     "scale",
     "history",
     "endpoint",
+    "probabilities",
     "soak",
 ]
 

@@ -393,3 +393,28 @@ def test_undeclared_instances_may_have_nulls():
     records = X[:40].astype(object).where(X[:40].notna(), None).to_dict("records")
     request = parse_tf_serving_input({"instances": records})
     assert np.array_equal(predictor.predict(request), predictor.predict(X[:40]))
+
+
+@pytest.mark.parametrize("change", ["load", "update", "param", "best_iteration"])
+def test_a_booster_that_was_changed_in_place_is_not_saved(tmp_path, change):
+    import xgboost
+
+    X = np.random.default_rng(0).normal(size=(1000, 2)).round(1)
+    y = X[:, 0] + 5 + np.random.default_rng(1).normal(size=1000)
+    model = xgboost.XGBRegressor(n_estimators=20).fit(X[500:], y[500:])
+    predictor = mc.ConformalRegressor(model).calibrate(X[:500], y[:500])
+    model.set_params(n_jobs=1)
+    assert np.array_equal(predictor.predict(X), model.predict(X))
+    if change == "load":
+        xgboost.XGBRegressor(n_estimators=20).fit(X, -y).save_model(tmp_path / "other.json")
+        model.load_model(tmp_path / "other.json")
+    elif change == "update":
+        model.get_booster().update(xgboost.DMatrix(X, -y), 20)
+    elif change == "param":
+        model.set_params(missing=0)
+    else:
+        model.get_booster().best_iteration = 2
+    with pytest.raises(mc.ConformalError, match="was fitted again"):
+        predictor.predict(X)
+        assert change == "best_iteration"  # Only its answers show that, and saving asks for them.
+        mc.save_model(predictor, tmp_path / "m")

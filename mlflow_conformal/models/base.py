@@ -75,7 +75,7 @@ class Model(Part):
         )  # The watch holds rows, and objects by identity.
 
     def _state(self) -> State:
-        self.refuse_changes()
+        self.refuse_changes(thorough=True)
         return super()._state()
 
     @property
@@ -116,9 +116,10 @@ class Model(Part):
         itself.__dict__ = self.__dict__ | {"fast": None}
         return itself._run(Batch(table, itself), ())[None]
 
-    def refuse_changes(self) -> None:
+    def refuse_changes(self, thorough: bool = False) -> None:
         """Raise if the model was fitted again, since the scores no longer describe it."""
-        if self._watch is not None and not self._watch.unchanged():
+        watch = self._watch
+        if watch and not (watch.unchanged() and (not thorough or watch.answers_as_before())):
             raise ConformalError(
                 f"The {self.describe()} was fitted again after calibration, which voids the "
                 "guarantee. Call calibrate again."

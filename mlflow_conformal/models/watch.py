@@ -5,6 +5,7 @@ looked into, its answers on a few calibration rows decide.
 """
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from operator import is_
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -36,9 +37,9 @@ class Snapshot:
         Whether every change of the model would show in them.
     """
 
-    def __init__(self, model: Estimator, libraries_only: bool = False) -> None:
+    def __init__(self, model: Estimator, libraries_only: bool = False, params: bool = True) -> None:
         self.complete = True
-        self._libraries_only = libraries_only
+        self._libraries_only, self._params = libraries_only, params
         self._views: list[tuple[Callable[[], Collection[Any]], list[Any]]] = []
         self._values: list[tuple[Callable[[], object], object]] = []
         self._visited: set[int] = set()
@@ -77,6 +78,12 @@ class Snapshot:
         if type(value).__module__.startswith(LIBRARIES) and hasattr(value, "fit"):
             state = vars(value)
             names = [name for name in state if name.endswith("_") or name in _ALSO_FITTED]
+            names += [
+                name for name in state if self._params and name[0] != "_" and name not in names
+            ]
+            booster = state.get("_Booster")  # Further rounds are added to it in place.
+            if rounds := getattr(booster, "num_boosted_rounds", None):
+                self._values.append((rounds, rounds()))
             self._visit_estimators(self._note(lambda: [state.get(name) for name in names]))
         elif not self._libraries_only:
             for item in self._contents(value):
@@ -147,7 +154,8 @@ class Watch:
             self._expected = answer(self._rows)
             if most == _FEW_ROWS and not self._agrees():  # Its answers are random.
                 self._rows = None
-        self._snapshot = Snapshot(model, libraries_only=self._rows is None)
+        # Only answers can tell a harmless new parameter, such as n_jobs, from another.
+        self._snapshot = Snapshot(model, self._rows is None, params=self._rows is not None)
 
     def unchanged(self) -> bool:
         """Whether it is still the model that was calibrated."""
@@ -157,6 +165,14 @@ class Watch:
             return False
         self._snapshot = Snapshot(self._model)
         return True
+
+    def answers_as_before(self) -> bool:
+        """Ask the model, whatever its objects show. A change inside a compiled library shows so."""
+        if self._rows is None or self._agrees():
+            return True
+        with suppress(ConformalError):  # Random answers tell nothing.
+            return not np.allclose(self._answer(self._rows), self._answer(self._rows))
+        return False
 
     def _agrees(self) -> bool:
         assert self._rows is not None
