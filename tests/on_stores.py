@@ -14,7 +14,8 @@ import sqlalchemy
 from mlflow_conformal.cli.server import free_port
 
 PROGRAMS = Path(sys.argv[1]).absolute()
-TESTS = [Path(__file__).with_name(name) for name in ("test_lifecycle.py", "test_stores.py")]
+NAMES = ("lifecycle", "stores", "feedback", "status")
+TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in NAMES]
 IS_ROOT = os.getuid() == 0
 
 
