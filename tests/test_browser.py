@@ -33,6 +33,7 @@ def test_an_alarm_leads_every_page_and_users_text_stays_text(store, store_uri):
             expect(page.get_by_text("ALARM: version 1").first).to_be_in_viewport(timeout=60_000)
             assert page.locator("img[src=x]").count() == 0
             assert "wrote the lines" not in page.inner_text("body")
-        page.get_by_role("link", name="Evidence").first.click()
+        link = page.get_by_role("link", name="Evidence").first.get_attribute("href")
+        page.goto(f"{server.url}/{link}")
         expect(page.get_by_text("Failed").first).to_be_visible(timeout=60_000)
         assert run_id in page.url and HOSTILE in page.inner_text("body")
