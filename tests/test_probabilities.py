@@ -79,6 +79,7 @@ def test_the_report_has_the_scoring_rules_and_the_gate_catches_overconfidence(cl
         squares[:, int(classes == 2) :].sum(axis=1).mean()
     )
     assert metrics["coverage_90"] == pytest.approx(0.9, abs=0.02)
+    assert repr(decision.report).startswith("The true class lay within the likeliest 90% of")
     assert decision.report.plot().get_title() == "Reliability"
     noisy = np.where(np.arange(4000) % 5, y, np.roll(y, 1))
     assert mc.gate(predictor, X, noisy).outcome == "fail"

@@ -161,6 +161,7 @@ def test_a_model_that_is_never_wrong_refers_nothing():
     controller = mc.RiskController(P, precision=0.9, npv=0.9, recall=0.9)
     controller.calibrate({"p": 0.1 + 0.8 * y}, y, independent=True)
     assert controller.decide({"p": [0.1, 0.4, 0.6, 0.9]}).tolist() == [0, 0, 1, 1]
+    assert "negative predictive value is at least 90%" in repr(mc.describe(controller))
 
 
 def test_rounding_in_the_model_moves_no_tied_rows():

@@ -10,7 +10,7 @@ import numpy as np
 from mlflow_conformal.core import limits
 from mlflow_conformal.core.categories import Categories, spell
 from mlflow_conformal.core.checks import as_level
-from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.errors import ConformalError, spelled_out
 from mlflow_conformal.core.types import Array, Seed
 
 if TYPE_CHECKING:
@@ -288,7 +288,7 @@ class Claim:
     @property
     def words(self) -> str:
         """The name, for a sentence."""
-        return self.name.replace("_", " ")
+        return spelled_out(self.name)
 
     @property
     def kept(self) -> Array:
@@ -346,7 +346,7 @@ class Metric:
     @property
     def words(self) -> str:
         """The name, for a sentence."""
-        return self.name.replace("_", " ")
+        return spelled_out(self.name)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,15 @@ def count(number: int, noun: str = "row", plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def spelled_out(name: str) -> str:
+    """The name of a claim or a metric, for a sentence.
+
+    >>> spelled_out("mean_width"), spelled_out("npv")
+    ('mean width', 'negative predictive value')
+    """
+    return "negative predictive value" if name == "npv" else name.replace("_", " ")
+
+
 def in_words(share: SupportsFloat) -> str:
     """A share as the simplest ratio that is near it.
 

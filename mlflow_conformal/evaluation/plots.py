@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.drawing import BLUE, GREY, RED, label_text, percent
+from mlflow_conformal.core.errors import spelled_out
 from mlflow_conformal.evaluation.metrics import key_of
 from mlflow_conformal.evaluation.observation import Evaluation
 from mlflow_conformal.evaluation.validity import (
@@ -141,7 +142,7 @@ def tradeoff(table: pd.DataFrame, evaluation: Evaluation, ax: Axes) -> Axes:
 
 def timeline(history: pd.DataFrame, name: str, level: float, ax: Axes) -> Axes:
     """The claim's rate in each checked batch, against its date or the rows seen so far."""
-    what = name.replace("_", " ").capitalize()
+    what = spelled_out(name).capitalize()
     if history.empty:
         ax.set(title=f"{what} over time: nothing has been checked yet")
         return ax

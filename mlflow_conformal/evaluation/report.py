@@ -10,7 +10,7 @@ import pandas as pd
 from mlflow_conformal.core.assumptions import as_lines, as_table
 from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.contracts import Request
-from mlflow_conformal.core.errors import ConformalError, count, suggestion
+from mlflow_conformal.core.errors import ConformalError, count, spelled_out, suggestion
 from mlflow_conformal.core.types import PerRow, Seed, TableLike
 from mlflow_conformal.evaluation import diagnostics, metrics
 from mlflow_conformal.evaluation.display import Displayed
@@ -150,7 +150,7 @@ class Report(Displayed):
             key.removesuffix(end) for key in shown for end in ends if key.endswith(end)
         )
         by_level = pd.DataFrame(
-            {"metric": [name.replace("_", " ") for name in names]}
+            {"metric": [spelled_out(name) for name in names]}
             | {
                 f"at {end[1:]}%": [self.metrics.get(name + end, np.nan) for name in names]
                 for end in ends

@@ -8,6 +8,7 @@ from scipy import special, stats
 
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.contracts import Claim
+from mlflow_conformal.core.errors import spelled_out
 from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array, Numbers
 from mlflow_conformal.evaluation.units import Units
@@ -26,7 +27,7 @@ def everyone(rows: int) -> Categories:
 def subject(claim: str, grouping: str, group: str) -> str:
     """What a test is about, as a sentence begins with it."""
     where = "overall" if grouping == ALL else f"in {grouping} {group!r}"
-    return f"{claim.replace('_', ' ').capitalize()} {where}"
+    return f"{spelled_out(claim).capitalize()} {where}"
 
 
 def lower_bound(right: Numbers, rows: Numbers, significance: float = SIGNIFICANCE) -> Array:

@@ -12,7 +12,7 @@ import pandas as pd
 from mlflow.entities.model_registry import ModelVersion
 
 from mlflow_conformal.core.checks import as_level, suffix
-from mlflow_conformal.core.errors import ConformalError, count
+from mlflow_conformal.core.errors import ConformalError, count, spelled_out
 from mlflow_conformal.evaluation.drift import Monitor
 from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.gate import tested_claims
@@ -88,7 +88,7 @@ class Standing:
         """The name and the level of what its history records."""
         for entry in [one for one in self.monitor.entries(BATCHES) if one.size][-1:]:
             claims = Evidence.from_bytes(self.monitor.read(entry)).terms.claims
-            return next((name.replace("_", " "), 1 - bound) for name, (bound, _) in claims.items())
+            return next((spelled_out(name), 1 - bound) for name, (bound, _) in claims.items())
         return "coverage", float(self.level)
 
     @property

@@ -6,6 +6,8 @@ from fractions import Fraction
 import numpy as np
 
 from mlflow_conformal.core.categories import Categories, rows_by_code
+from mlflow_conformal.core.checks import suffix
+from mlflow_conformal.core.contracts import Outcomes
 from mlflow_conformal.core.types import Array, Codes
 from mlflow_conformal.predictors.members import Readings
 from mlflow_conformal.predictors.unranked import UnrankedCalibration
@@ -84,4 +86,12 @@ class ProbabilityCalibration(UnrankedCalibration, kind="probability_calibration"
         return (
             f"For each class{where}, one of a row's two bounds is a perfectly calibrated "
             "probability, in expectation over the calibration rows and the new row."
+        )
+
+    def summary(self, outcomes: Outcomes) -> str:
+        [claim] = outcomes.claims
+        level = suffix(1 - claim.bound)
+        return (
+            f"The true class lay within the likeliest {level}% of the probability in "
+            f"{claim.rate:.1%} of the rows."
         )

@@ -18,7 +18,7 @@ from mlflow_conformal.core.contracts import (
     Outcomes,
     Param,
 )
-from mlflow_conformal.core.errors import ConformalError, listing
+from mlflow_conformal.core.errors import ConformalError, listing, spelled_out
 from mlflow_conformal.core.types import Array, Codes, PerRow
 from mlflow_conformal.inputs.sources import LocalRows, SparkRows
 from mlflow_conformal.inputs.table import Table
@@ -117,7 +117,7 @@ class DecisionCalibration(RateCalibration, kind="decision_calibration"):
 
     def promise(self, confidence: Fraction) -> str:
         rates, positive = self.scorer.rates, self.scorer.settings().get("positive")
-        parts = [f"{name} is at least {suffix(rate)}%" for name, rate in rates.items()]
+        parts = [f"{spelled_out(name)} is at least {suffix(rate)}%" for name, rate in rates.items()]
         about = "" if positive is None else f" The positive class is {positive!r}."
         if RECALL in rates and PRECISION in rates_to_prove(rates):
             about += " A positive row that is referred counts as found."
