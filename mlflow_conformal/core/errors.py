@@ -74,7 +74,8 @@ def figure(value: object) -> str:
 
 def suggestion(name: object, known: Iterable[object]) -> str:
     """A sentence that offers the nearest known name, or else lists some."""
-    names = {str(other).casefold(): other for other in known}
+    # NumPy's strings would be quoted with the name of their type.
+    names = {str(one).casefold(): str(one) if isinstance(one, str) else one for one in known}
     nearest = difflib.get_close_matches(str(name).casefold(), names, n=1)
     if nearest:
         return f"Did you mean {names[nearest[0]]!r}?"

@@ -211,10 +211,11 @@ def status(name: str, html: str | os.PathLike[str] | None = None) -> Status:
         mlflow.MlflowClient(),
     )
     numbers = {alias: str(number) for alias, number in sorted(model.aliases.items())}
-    standings = {
-        n: Standing(client.get_model_version(model.name, n)) for n in set(numbers.values())
-    }
-    result = Status(model.name, model, {alias: standings[n] for alias, n in numbers.items()})
+    # MLflow 3.0 keeps the alias of a deleted version.
+    found = {n: unless_missing(client.get_model_version, model.name, n) for n in numbers.values()}
+    standings = {n: Standing(version) for n, version in found.items() if version}
+    live = {alias: standings[n] for alias, n in numbers.items() if n in standings}
+    result = Status(model.name, model, live)
     if html is not None:
         page = result.to_html()
         with as_conformal_error(f"Writing {html}"):
