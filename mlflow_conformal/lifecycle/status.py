@@ -211,9 +211,12 @@ def status(name: str, html: str | os.PathLike[str] | None = None) -> Status:
         mlflow.MlflowClient(),
     )
     numbers = {alias: str(number) for alias, number in sorted(model.aliases.items())}
-    # MLflow 3.0 keeps the alias of a deleted version.
-    found = {n: unless_missing(client.get_model_version, model.name, n) for n in numbers.values()}
-    standings = {n: Standing(version) for n, version in found.items() if version}
+    standings = {
+        n: Standing(version)
+        for n in set(numbers.values())
+        # MLflow 3.0 keeps the alias of a deleted version.
+        if (version := unless_missing(client.get_model_version, model.name, n))
+    }
     live = {alias: standings[n] for alias, n in numbers.items() if n in standings}
     result = Status(model.name, model, live)
     if html is not None:
