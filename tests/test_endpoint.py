@@ -23,6 +23,7 @@ from loops import URI, endpoint, live, rows
 import mlflow_conformal as mc
 from mlflow_conformal.cli import server as servers
 from mlflow_conformal.endpoint import spool
+from mlflow_conformal.endpoint.following import Repeated
 from mlflow_conformal.endpoint.inbox import Inbox
 
 
@@ -129,10 +130,17 @@ def test_a_full_spool_answers_without_an_id(store, monkeypatch):
 def test_its_threads_end_with_it(store):
     live()
     before, model = set(threading.enumerate()), endpoint()
+    # MLflow's download pools have threads too, which end whenever it lets go of them.
+    own = [one for one in set(threading.enumerate()) - before if isinstance(one, Repeated)]
+    assert len(own) == 2
     model.predict(rows(5, 1)[0])
     del model
-    gc.collect()
-    soon(lambda: set(threading.enumerate()) <= before)
+
+    def ended():
+        gc.collect()
+        return not any(thread.is_alive() for thread in own)
+
+    soon(ended)
     assert len(recorded()) == 5
 
 
