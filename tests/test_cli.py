@@ -293,9 +293,7 @@ def test_bad_input_exits_with_2_and_registers_nothing(cli, store, flags, message
 
 
 def test_predict_streams_and_never_leaves_half_a_file(cli, monkeypatch):
-    from mlflow_conformal.files import rows
-
-    monkeypatch.setattr(rows, "_BLOCK_ROWS", 40)
+    monkeypatch.setattr("mlflow_conformal.files.text._BLOCK_BYTES", 32_000)
     X, y = houses(300, 1)
     predictor = mc.ConformalRegressor(house_model(*houses(100, 0))).calibrate(X, y)
     mc.save_model(predictor, "model")

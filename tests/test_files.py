@@ -1,5 +1,6 @@
 """Files as people save them give the clean file's table, or a message that names the cause."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -39,6 +40,7 @@ VARIANTS = {
     "pipes.txt": CLEAN.to_csv(index=False, sep="|").encode(),
     "zipped.CSV.GZ": gzip.compress(TEXT.encode()),
     "decomposed.csv": unicodedata.normalize("NFD", TEXT).replace("950", "９５０").encode(),
+    "packed.csv.bz2": bz2.compress(TEXT.encode()),
     "bom.csv": TEXT.encode("utf-8-sig"),
     "windows.csv": EUROPEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "mac.csv": TEXT.replace("\n", "\r").encode(),
@@ -105,14 +107,15 @@ def test_variants(read, name, known):
     assert_clean(read(VARIANTS[name], name, required=["Lot Area", "price"], types=types))
 
 
-def test_excel(tmp_path):
-    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+@pytest.mark.parametrize(("name", "engine"), [("t.xlsx", "openpyxl"), ("t.ods", "odf")])
+def test_workbooks(tmp_path, name, engine):
+    with pd.ExcelWriter(tmp_path / name, engine) as book:
         pd.DataFrame([["Sales"]]).to_excel(book, sheet_name="data", header=False, index=False)
         CLEAN.to_excel(book, sheet_name="data", startrow=2, startcol=1, index=False)
         CLEAN[:1].to_excel(book, sheet_name="other")
-    assert_clean(Reader(["price"], sheet="data", infer_dates=True).read(tmp_path / "t.xlsx"))
+    assert_clean(Reader(["price"], sheet="data", infer_dates=True).read(tmp_path / name))
     with pytest.raises(mc.ConformalError, match=r"'data', 'other'\. Name one with --sheet"):
-        Reader().read(tmp_path / "t.xlsx")
+        Reader().read(tmp_path / name)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +128,8 @@ def test_excel(tmp_path):
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "Line 3 has 2 cells"),
         ("id,y\n1,10,5\n2,20,25\n", "Line 2 has 3 cells"),
         ("\ufeff", "empty"),
-        ('a,b\n1,"5\\" disk"\n', "A quote in line 2"),
+        ('a,b\n1,"5" disk"\n', "A quote in line 2"),
+        ('tags,b\n"1,2",0.5\n3,1.5\n', "'1,2', and the file does not show one decimal mark"),
         ('a\tb\n"Best" film\t1\n', "--no-quotes"),
         ("1990,1995,2001\n1980,1985,1999\n", "no header"),
         ("0,1\n1,1\n0,0\n", "no header"),
@@ -156,7 +160,7 @@ def test_an_empty_workbook(read, tmp_path):
     with pytest.raises(mc.ConformalError, match="The file is empty"):
         read(b"", "t.xlsx")
     openpyxl.Workbook().save(tmp_path / "t.xlsx")
-    with pytest.raises(mc.ConformalError, match="The workbook is empty"):
+    with pytest.raises(mc.ConformalError, match="The file is empty"):
         Reader().read(tmp_path / "t.xlsx")
 
 
@@ -167,6 +171,36 @@ def test_options_settle_ambiguity(read):
 
 def test_leading_zeros_are_kept_where_they_tell_values_apart(read):
     assert read("a,b\n01234,020\n1234,060\n").to_numpy().tolist() == [["01234", 20], ["1234", 60]]
+
+
+def test_codes_that_numbers_would_merge_or_respell_stay_text(read):
+    long = [str(2**53), "", str(2**53 + 1)]
+    table = read(
+        "id,well\n" + "".join(f"{one},1E5\n" for one in long), types=kinds(["well"], "label")
+    )
+    assert table.fillna("").to_dict("list") == {"id": long, "well": ["1E5"] * 3}
+    assert read(f"id\n{2**53}\n{2**53 + 1}\n")["id"].tolist() == [2**53, 2**53 + 1]
+
+
+def test_quotes_escaped_as_by_r_and_mysql(read):
+    content = '"a","b"\n"1","the \\"old\\", red mill","C:\\"\n"2","disk 5\\"",x\n'
+    assert read(content).to_numpy().tolist() == [['the "old", red mill', "C:\\"], ['disk 5"', "x"]]
+
+
+def test_row_names_without_quotes(read):
+    assert read("a\tb\nr1\t1\t2\nr2\t3\t4\n").to_dict("list") == {"a": [1, 3], "b": [2, 4]}
+
+
+def test_postgresqls_t_and_f_are_truth_values_only_for_a_model_that_has_those(read):
+    assert read("a,b\nt,t\nf,f\n", types=kinds("a", "boolean")).to_dict("list") == {
+        "a": [True, False],
+        "b": ["t", "f"],
+    }
+
+
+def test_a_value_that_is_also_the_targets_name_makes_no_header(read):
+    with pytest.raises(mc.ConformalError, match="no header"):
+        read("1.5,spam\n2.5,ham\n3.5,spam\n", required=["spam"])
 
 
 def test_a_gap_does_not_make_codes_numbers(read):
@@ -238,8 +272,8 @@ def test_a_quoted_cell_may_span_lines(read, text):
 
 
 @given(
-    st.lists(st.tuples(*[st.text('ab "\n,', max_size=6)] * 2), min_size=1, max_size=12),
-    st.sampled_from([1, 4, 1000]),
+    st.lists(st.tuples(*[st.text('ab "\n,\\', max_size=6)] * 2), min_size=1, max_size=12),
+    st.sampled_from([1, 3000, 10**6]),
     st.sampled_from(["\n", "\r\n"]),
 )
 def test_cells_come_back_wherever_blocks_end(tmp_path_factory, cells, block, ending):
@@ -248,8 +282,8 @@ def test_cells_come_back_wherever_blocks_end(tmp_path_factory, cells, block, end
     csv.writer(text, delimiter=";", lineterminator=ending).writerows([list("abc"), *expected])
     path.write_bytes(text.getvalue().encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mlflow_conformal.files.rows._BLOCK_ROWS", block)
-        table = pd.concat(Reader(list("abc"), kinds("abc", "verbatim")).chunks(path))
+        patch.setattr("mlflow_conformal.files.text._BLOCK_BYTES", block)
+        table = pd.concat(one for one, _ in Reader([*"abc"], kinds("abc", "verbatim")).chunks(path))
     assert table.to_numpy().tolist() == expected
 
 
@@ -258,9 +292,9 @@ def test_a_space_before_a_quote_is_skipped_in_any_row(read):
 
 
 def test_long_rows_come_in_smaller_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr("mlflow_conformal.files.rows._BLOCK_BYTES", 100_000)
+    monkeypatch.setattr("mlflow_conformal.files.text._BLOCK_BYTES", 100_000)
     (tmp_path / "t.csv").write_text("id,text\n" + f"1,{'word' * 2500}\n" * 100)
-    assert list(map(len, Reader().chunks(tmp_path / "t.csv"))) == [10] * 10
+    assert [len(one) for one, _ in Reader().chunks(tmp_path / "t.csv")] == [10] * 10
 
 
 def test_a_file_without_a_header(read):
@@ -360,7 +394,7 @@ def test_a_date_format_needs_no_time(read):
 def test_empty_rows_are_counted(read, tmp_path):
     with pytest.warns(UserWarning, match="Skipped 2 rows, first in line 152"):
         assert len(read(rows(",") + ",,\n,,\n")) == 150
-    assert sum(map(len, Reader().chunks(tmp_path / "t.csv"))) == 150
+    assert sum(len(one) for one, _ in Reader().chunks(tmp_path / "t.csv")) == 150
 
 
 @pytest.mark.parametrize(
@@ -382,8 +416,8 @@ def test_rows_without_a_target(read, content, name, place):
     ("content", "message"),
     [
         ('{"a": 1}\n{"a": \n', "Line 2 is not valid"),
-        ("[1, 2]", "other than objects"),
-        (CLEAN.to_json(date_format="iso"), "holds the whole table"),
+        ("[1, 2]", "other than rows"),
+        (CLEAN.to_json(date_format="iso"), "other than rows"),
     ],
     ids=range(3),
 )

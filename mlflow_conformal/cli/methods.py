@@ -39,7 +39,7 @@ def column_or(spec: str) -> Column | str:
 def model_of(spec: str, path: Path, file_options: Flags) -> Column | str:
     """Like ``column_or``, but commas separate a classifier's columns, unless one is so named."""
     name = spec.removeprefix(_COLUMN)
-    if name == spec or "," not in name or name in next(Reader(**file_options).chunks(path)).columns:
+    if name == spec or "," not in name or name in next(Reader(**file_options).chunks(path))[0]:
         return column_or(spec)
     return Column([*name.split(",")])
 

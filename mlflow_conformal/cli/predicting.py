@@ -1,9 +1,9 @@
 """The ``predict`` command. It holds only some of the rows at a time."""
 
+import json
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,15 @@ from mlflow_conformal.core.errors import ConformalError, as_conformal_error, cou
 from mlflow_conformal.core.limits import PIECE_CELLS
 from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.files import writing
-from mlflow_conformal.files.reading import COPY
+from mlflow_conformal.files.sources import format_of
 from mlflow_conformal.flavor.loading import load
 from mlflow_conformal.flavor.replies import cells_a_row
 
 _PROGRESS_SECONDS = 5
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def predict(
@@ -44,17 +48,15 @@ def predict(
     predictor, fields = served.predictor, served.fields
     keep = as_spelt(keep, predictor)
     extra = kinds(keep, "verbatim") | kinds(served.options.columns.values(), "float")
-    reader = replace(reader_for([predictor], extra, **file_options), copied=keep)
+    reader = reader_for([predictor], extra, **file_options)
     statuses: Counter[str] = Counter()
 
     def tables() -> Iterator[pd.DataFrame]:
         reported = time.monotonic()
-        for chunk in reader.chunks(data):
-            copies = {COPY + name: name for name in keep}
-            kept, X = (
-                chunk[list(copies)].rename(columns=copies),
-                features(predictor, chunk.drop(columns=list(copies)), keep),
-            )
+        for chunk, raw in reader.chunks(data):
+            X, kept = features(predictor, chunk, keep), raw[keep]
+            if format_of(data)[0] == "jsonl":  # A column may mix types.
+                kept = kept.map(_as_text, na_action="ignore").astype("string")
             for piece in pieces(len(chunk), PIECE_CELLS // cells_a_row(fields, request)):
                 reply = served.reply(predictor.schema.read(X.iloc[piece]), request)
                 statuses.update(

@@ -10,7 +10,7 @@ from mlflow.models import Model
 
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.types import Array
-from mlflow_conformal.files.layout import loosely
+from mlflow_conformal.files.header import loosely
 from mlflow_conformal.files.reading import Reader
 from mlflow_conformal.flavor.loading import Loaded
 from mlflow_conformal.inputs.columns import ColumnType
@@ -42,7 +42,9 @@ def label_type(target: str, classes: Array | None, kind: str = "float") -> dict[
     """Targets are text if the classes are, and of ``kind`` if there are no classes."""
     if classes is not None and isinstance(classes.tolist()[0], str):
         return {target: ColumnType(target, "text", "", fragile=classes.tolist())}
-    return kinds([target], kind if classes is None else "label")
+    if classes is not None:
+        kind = "boolean" if classes.dtype == bool else "label"
+    return kinds([target], kind)
 
 
 def sample_types(named: dict[str, str]) -> dict[str, ColumnType]:

@@ -22,7 +22,8 @@ from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.checks import generator
 from mlflow_conformal.core.errors import ConformalError, as_conformal_error, count, listing
 from mlflow_conformal.core.types import Array, Estimator
-from mlflow_conformal.files.reading import TYPED_FORMATS, Reader, format_of
+from mlflow_conformal.files.reading import Reader
+from mlflow_conformal.files.sources import TYPED_FORMATS, format_of
 from mlflow_conformal.inputs.columns import ColumnType
 from mlflow_conformal.inputs.sources import LocalRows
 from mlflow_conformal.inputs.spelling import GAP_WORDS

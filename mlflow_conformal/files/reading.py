@@ -1,31 +1,17 @@
 """One reader for every format. A source gives blocks of named cells, which are then typed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
+from warnings import warn
 
 import pandas as pd
 
-from mlflow_conformal.core.errors import ConformalError, as_conformal_error
+from mlflow_conformal.core.errors import ConformalError, as_conformal_error, listing
 from mlflow_conformal.files.cells import ColumnParser
-from mlflow_conformal.files.options import Options
-from mlflow_conformal.files.rows import unlabelled
-from mlflow_conformal.files.sources import as_text, delimited, json_objects, parquet_batches
-from mlflow_conformal.files.workbooks import worksheet
-
-COPY = "\0"  # Prefixes the name of an untouched copy of a column.
-TYPED_FORMATS = ("parquet", "jsonl")
-_SOURCES = {"parquet": parquet_batches, "jsonl": json_objects, "excel": worksheet}
-
-
-def format_of(path: Path) -> tuple[str, str | None]:
-    """A file's format and compression, by its name."""
-    name = path.name.lower()
-    suffix = Path(name.removesuffix(".gz")).suffix
-    known = {".pq": "parquet", ".ndjson": "jsonl", ".json": "jsonl"}
-    known |= dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], "excel")
-    return known.get(suffix, suffix[1:]), "gzip" if name.endswith(".gz") else None
+from mlflow_conformal.files.header import Options
+from mlflow_conformal.files.sources import TYPED_FORMATS, blocks_of, format_of
+from mlflow_conformal.files.text import where
+from mlflow_conformal.inputs.spelling import GAP_WORDS
 
 
 class Reader(Options):
@@ -33,33 +19,38 @@ class Reader(Options):
 
     def read(self, path: Path, allow_empty: bool = False) -> pd.DataFrame:
         """The whole table."""
-        with self._reading(path) as (blocks, parser):
-            raw = pd.concat(blocks)
-            if raw.empty and not allow_empty:
-                raise ConformalError("It has a header but no rows.")
-            table = parser.parse(raw)
-            if (skipped := unlabelled(table, self)).any():
-                table = parser.parse(raw[~skipped]).infer_objects()  # Whole labels are whole again.
-        return table.reset_index(drop=True)
+        [(table, _)] = self.chunks(path, whole=True)
+        if table.empty and not allow_empty:
+            raise ConformalError(f"{path}: It has a header but no rows.")
+        return table
 
-    def chunks(self, path: Path) -> Iterator[pd.DataFrame]:
-        """The table in pieces of rows, at least one. Only Excel and JSON arrays are read whole."""
-        with self._reading(path) as (blocks, parser):
-            for raw in blocks:
-                copies = {COPY + name: raw[name] for name in self.copied}
-                if format_of(path)[0] == "jsonl":  # A column may mix types.
-                    copies = {name: as_text(column) for name, column in copies.items()}
-                yield parser.parse(raw).assign(**copies).reset_index(drop=True)
-
-    @contextmanager
-    def _reading(self, path: Path) -> Iterator[tuple[Iterator[pd.DataFrame], ColumnParser]]:
-        kind, _ = format_of(path)
+    def chunks(self, path: Path, whole: bool = False) -> Iterator[tuple[pd.DataFrame, ...]]:
+        """The table in at least one piece, each typed and also as the file has it."""
         try:
             with as_conformal_error("Reading it"):
-                if not path.stat().st_size:
-                    raise ConformalError("The file is empty.")
-                blocks = _SOURCES.get(kind, delimited)(path, self)
-                first = next(blocks)
-                yield chain([first], blocks), ColumnParser(first, self, kind in TYPED_FORMATS)
+                blocks, parser = blocks_of(path, self), None
+                for raw in [pd.concat(blocks)] if whole else blocks:
+                    parser = parser or ColumnParser(raw, self, format_of(path)[0] in TYPED_FORMATS)
+                    table = parser.parse(raw)
+                    if (skipped := self._unlabelled(table[list(self.targets)])).any():
+                        table = parser.parse(raw[~skipped]).infer_objects()  # No gaps, no floats.
+                    yield table.reset_index(drop=True), raw
         except ConformalError as error:
             raise ConformalError(f"{path}: {error}") from error
+
+    def _unlabelled(self, labels: pd.DataFrame) -> pd.Series:
+        """Which rows lack a label. It is an error unless they are to be skipped."""
+        # R writes NA for a missing label, but it is also a region. Only a model's classes tell.
+        unknown = [name for name, of in self.types.items() if of.kind == "label"]
+        worded = labels.filter(unknown).isin(GAP_WORDS - {"None"}).any(axis=1)
+        missing = labels.isna().any(axis=1) | (worded & self.skip_unlabelled)
+        if missing.any():
+            fault = f"The target {listing(labels)} is missing in {where(labels.index[missing])}."
+            if missing.all() or not self.skip_unlabelled:
+                remedy = "No row has one." if missing.all() else "Pass --skip-unlabelled to go on."
+                raise ConformalError(f"{fault} {remedy}")
+            warn(f"{fault} Those rows are skipped.", stacklevel=1)
+        elif worded.any():
+            fault = f"The target has a class such as NA or NULL in {where(labels.index[worded])}."
+            warn(f"{fault} If it means a missing label, pass --skip-unlabelled.", stacklevel=1)
+        return missing

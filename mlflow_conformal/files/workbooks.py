@@ -5,15 +5,13 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import pandas as pd
 from python_calamine import CalamineWorkbook, CellError
 
 from mlflow_conformal.core.errors import ConformalError, listing
-from mlflow_conformal.files.layout import find_table, name_columns
-from mlflow_conformal.files.options import Options
-from mlflow_conformal.files.rows import text_blocks
+from mlflow_conformal.files.header import Options, find_header, name_columns
+from mlflow_conformal.files.text import text_blocks
 
 _FORMULA = r'<c r="([A-Z]+)(\d+)"(?![^>]*t="str")[^>]*><f[^>]*(?:/>|>[^<]*</f>)(?:%s)?</c>'
 
@@ -21,47 +19,42 @@ _FORMULA = r'<c r="([A-Z]+)(\d+)"(?![^>]*t="str")[^>]*><f[^>]*(?:/>|>[^<]*</f>)(
 def worksheet(path: Path, options: Options) -> Iterator[pd.DataFrame]:
     """The named sheet, or else the only one with cells."""
     with CalamineWorkbook.from_path(path) as book:
-        every = [book.get_sheet_by_name(name, load_merged_cells=True) for name in book.sheet_names]
-    sheets = {sheet.name: sheet for sheet in every if sheet.height}
-    if not sheets:
-        raise ConformalError("The workbook is empty: none of its sheets has a cell.")
+        names, merges = book.sheet_names, path.suffix.lower() not in (".ods", ".xlsb")
+        every = [book.get_sheet_by_name(name, load_merged_cells=merges) for name in names]
+    sheets = {sheet.name: sheet for sheet in every if sheet.height} or {names[0]: every[0]}
     if options.sheet not in sheets and (options.sheet or len(sheets) > 1):
         raise ConformalError(f"Its sheets are {listing(sheets, 12)}. Name one with --sheet.")
     sheet = sheets[options.sheet or next(iter(sheets))]
     values = sheet.to_python(skip_empty_area=False, preserve_errors=True)
-    header, rest = find_table(enumerate((list(map(_as_text, row)) for row in values), 1), options)
+    header, rest = find_header(enumerate(([*map(_as_text, row)] for row in values), 1), options)
     body, unused = list(rest), [name for name, of in options.types.items() if of.kind == "verbatim"]
     used = {_letters(k) for k, name in name_columns(header, options).items() if name not in unused}
-    for column, row, fault in _faults(path, sheet, values):
+    faults = _faults(values, sheet.merged_cell_ranges if merges else [])
+    for column, row, fault in [*faults, *_uncomputed(path, names.index(sheet.name))]:
         if row > len(values) - len(body) and column in used:
             raise ConformalError(f"Cell {column}{row} {fault}.")
     return text_blocks(header, iter(body), options, "row")
 
 
-def _faults(path: Path, sheet: Any, values: list[list[Any]]) -> Iterator[tuple[str, int, str]]:
+def _faults(values: list[list[Any]], merged: Any) -> Iterator[tuple[str, int, str]]:
     for row, cells in enumerate(values, 1):
         for place, cell in enumerate(cells):
             if isinstance(cell, CellError):
                 yield _letters(place), row, f"holds the error {cell.value}. Correct or empty it"
-    suffix = path.suffix.lower()
-    for (_, left), (bottom, right) in sheet.merged_cell_ranges if suffix != ".ods" else ():
+    for (_, left), (bottom, right) in merged:
         for place in range(left, right + 1):
             yield _letters(place), bottom + 1, "is merged with others. Unmerge and fill them"
-    for column, number in _uncomputed(path, sheet.name) if suffix in (".xlsx", ".xlsm") else ():
-        yield column, int(number), "has a formula that was never computed. Save the file in Excel"
 
 
-def _uncomputed(path: Path, sheet: str) -> list[tuple[str, str]]:
-    """The formulas without a result, which calamine gives as empty cells."""
-    with zipfile.ZipFile(path) as archive:
-        book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
-        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-        [entry] = [e for e in book.iterfind(".//{*}sheet") if e.get("name") == sheet]
-        [part] = [e.attrib["Target"] for e in links if e.get("Id") in entry.attrib.values()]
-        xml = archive.read("xl/" + part.removeprefix("/xl/")).decode()
-    # XlsxWriter stores 0 for a result, and asks for the real ones when the file is opened.
-    stale = book.find("{*}calcPr[@fullCalcOnLoad='1']") is not None
-    return re.findall(_FORMULA % ("<v ?/>|<v></v>" + "|<v>0</v>" * stale), xml)
+def _uncomputed(path: Path, position: int) -> Iterator[tuple[str, int, str]]:
+    """Formulas without a result. Only libraries write them, which number the sheets in order."""
+    part = f"xl/worksheets/sheet{position + 1}.xml"
+    if zipfile.is_zipfile(path) and (sheet := zipfile.Path(path, part)).exists():
+        # XlsxWriter stores 0 for a result, and asks for the real ones when the file is opened.
+        stale = b'fullCalcOnLoad="1"' in zipfile.Path(path, "xl/workbook.xml").read_bytes()
+        empty = "<v ?/>|<v></v>|<v>0</v>" if stale else "<v ?/>|<v></v>"
+        for column, row in re.findall(_FORMULA % empty, sheet.read_text("utf-8")):
+            yield column, int(row), "has a formula that was never computed. Save the file in Excel"
 
 
 def _letters(place: int) -> str:

@@ -16,7 +16,7 @@ from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.contracts import Field, Request
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.types import Array
-from mlflow_conformal.files.reading import format_of
+from mlflow_conformal.files.sources import format_of
 
 _FORMATS = ("csv", "tsv", "parquet", "jsonl")
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"

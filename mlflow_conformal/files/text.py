@@ -1,0 +1,149 @@
+"""Blocks of cells from text. A row that is no data is refused, or skipped with a warning."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from statistics import mode
+from sys import getsizeof
+from typing import Any
+from warnings import warn
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from mlflow_conformal.core.errors import ConformalError, count, listing
+from mlflow_conformal.files.header import (
+    HEAD_ROWS,
+    Options,
+    Rows,
+    count_wanted,
+    find_header,
+    name_columns,
+)
+
+_BLOCK_BYTES, _LONGEST_CELL = 40_000_000, 2**24
+# A quoted cell with spaces around it, its own quotes doubled or, as R writes them, escaped.
+_QUOTED = r'(?<![^{0}]) *?(?:("(?:[^"]|"")*+")|("(?:[^"\\]|\\.)*+")) *?(?![^{0}\r\n])'
+# Empty cells, and what database clients print: a rule under the header, and "(150 rows)".
+_is_idle = re.compile(r"[\s\x1a]*(\+?--[-+]*|\(\d+ rows?( \w+)?\))?\s*").fullmatch
+
+
+def where(labels: pd.Index) -> str:
+    """How many rows these are, and where the file has the first."""
+    return f"{count(len(labels))}, first in {labels.name} {labels[0]}"
+
+
+def delimited(lines: Iterator[str], options: Options) -> Iterator[pd.DataFrame]:
+    """The cells of CSV and its like."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    head = list(islice(lines, HEAD_ROWS))
+    separator = options.separator or max(",;\t| ", key=lambda one: _merit(head, one, options))
+    rows = _split(chain(head, lines), separator, options)
+    # R gives its row names no heading. Between commas, the extra cell may be half of a number.
+    row_names = separator != "," or "".join(head[-1:]).startswith('"')
+    for block in text_blocks(*find_header(rows, options), options, "line", row_names):
+        block.attrs["separator"] = separator
+        yield block
+
+
+def _merit(head: list[str], separator: str, options: Options) -> tuple[int, bool, int, int]:
+    """The best separator shows most wanted names, and then the evenest rows."""
+    rows = [row for _, row in _split(head, separator, options, strict=False) if row] or [[]]
+    hits, width = max(zip(count_wanted(rows, options), widths := [*map(len, rows)], strict=True))
+    if separator == " ":  # It also separates words, so only wanted names over columns count.
+        return hits * (mode(widths) >= width), False, 0, 0
+    width = width if hits else mode(widths)
+    return hits, width > 1, widths.count(width), width
+
+
+def _split(lines: Iterable[str], separator: str, options: Options, strict: bool = True) -> Rows:
+    """Each row, with the line on which it starts."""
+    quoted, done = re.compile(_QUOTED.format(re.escape(separator))), 0
+
+    def standard(line: str) -> str:
+        line = line.expandtabs(1).strip() + "\n" if separator == " " else line
+        starts_row = options.quotes and reader.line_num == done
+        if starts_row and (' "' in line or '" ' in line or '\\"' in line):
+            return quoted.sub(lambda cell: cell[1] or cell[2].replace('\\"', '""'), line)
+        return line
+
+    dialect: Any = {
+        "quotechar": '"' if options.quotes else None,
+        "skipinitialspace": separator == " ",
+    }
+    reader = csv.reader(map(standard, lines), delimiter=separator, strict=strict, **dialect)
+    with suppress(csv.Error):
+        for row in reader:
+            if reader.line_num > done + 1 and strict and _holds_rows(row, separator):
+                break
+            yield done + 1, row
+            done = reader.line_num
+    if reader.line_num > done:
+        raise ConformalError(
+            f"A quote in line {done + 1} is not closed where its cell ends. Correct it, or pass "
+            "--no-quotes if the file does not quote its cells."
+        )
+
+
+def _holds_rows(row: list[str], separator: str) -> bool:
+    """Whether two stray quotes, such as ditto marks, have made one cell of whole rows."""
+    cell = max(row, key=lambda one: ("\n" in one or "\r" in one) * one.count(separator))
+    expected = len(re.findall("[\r\n]+", cell)) * (len(row) - 1)
+    prose = separator == "," and 2 * len(re.findall(r"\w,\s", cell)) >= expected
+    return expected == cell.count(separator) > 0 and not prose
+
+
+def text_blocks(
+    header: list[str], rows: Rows, options: Options, unit: str, row_names: bool = False
+) -> Iterator[pd.DataFrame]:
+    """The wanted columns, in at least one block. ``unit`` is what the rows' numbers count."""
+    head = list(islice(rows, HEAD_ROWS))
+    if row_names and {len(row) for _, row in head if row and row[-1]} == {len(header) + 1}:
+        header = ["", *header]
+    names, width = name_columns(header, options), len(header)
+    most = 1 + _BLOCK_BYTES // max([800, *(sum(map(getsizeof, row)) for _, row in head)])
+    repeat = header if width > 1 and not "".join(header).isdecimal() else None
+    cells, numbers, skipped = list[str](), list[int](), list[int]()
+
+    def block() -> pd.DataFrame:
+        flat = pd.array(pa.array(cells, pa.large_string()), "string[pyarrow]")
+        columns = {name: flat[k::width] for k, name in names.items()}
+        return pd.DataFrame(columns, pd.Index(np.array(numbers, int), name=unit))
+
+    for number, row in chain(head, rows):
+        if len(row) != width or not row[0][-1:].isalnum() or row == repeat:  # Few need a look.
+            if all(map(_is_idle, row)) or row == repeat:
+                skipped.append(number)
+                continue
+            if len(row) < width or "".join(row[width:]).strip():
+                raise ConformalError(
+                    f"Line {number} has {count(len(row), 'cell')} where the header has {width}: "
+                    f"{listing(row)}. Correct or remove it, or pass the right --separator."
+                )
+            del row[width:]
+        if len(numbers) == most:
+            yield block()
+            cells, numbers = [], []
+        cells += row
+        numbers.append(number)
+    if cells and _ends_in_totals([cells[k::width] for k in range(width)]):
+        raise ConformalError(f"It ends in a row of totals, in {unit} {numbers[-1]}. Remove that.")
+    if skipped:
+        labels = pd.Index(skipped, name=unit)
+        warn(f"Skipped {where(labels)}: empty, a rule or a repeated header.", stacklevel=1)
+    yield block()
+
+
+def _ends_in_totals(columns: list[list[str]]) -> bool:
+    """Whether the last row alone says Total, or has a like word or none and adds a column up."""
+    *above, title = next(column for column in columns if column[-1].strip())
+    if re.fullmatch(r"\s*(Grand |GRAND )?(Totals?|TOTALS?|(?<=d )total):?\s*", title):
+        return title not in above
+    *above, title = columns[0]
+    if title in above or not re.search(r"(?i)^\s*$|\b(tota+l[es]?|sum(a|me)?|gesamt\w*)\b", title):
+        return False
+    numbers = (pd.to_numeric(pd.Series(one).str.replace(",", "."), "coerce") for one in columns)
+    return any((n > 0).sum() > 3 and abs(n.sum() / n.iloc[-1] - 2) < 1e-3 for n in numbers)
