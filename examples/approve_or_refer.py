@@ -22,7 +22,9 @@ args = parser.parse_args()
 table = pd.read_csv(args.data) if args.data else fetch_openml("adult", version=2).frame
 table = table.drop_duplicates().sample(frac=1, random_state=0)
 X, y = table.iloc[:, :-1], table.iloc[:, -1].astype(str)
-train, calibration, test = slice(12_000), slice(12_000, 32_000), slice(32_000, None)
+train = slice(12_000)
+calibration = slice(12_000, 32_000)
+test = slice(32_000, None)
 
 codes = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1)
 encoder = make_column_transformer(

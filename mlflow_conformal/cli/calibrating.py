@@ -145,10 +145,8 @@ def compare(
     specs = read_variants(variant, variants)
     _connect(experiment, register)
     saved = {name: load(spec) for name, spec in specs.items() if isinstance(spec, str)}
-    predictors, target = (
-        {name: loaded.predictor for name, loaded in saved.items()},
-        options["target"],
-    )
+    predictors = {name: loaded.predictor for name, loaded in saved.items()}
+    target = options["target"]
     if saved and len(saved) == len(specs):  # Nothing to calibrate, so every row is a test row.
         data = options["test"] or options["data"]
         X, y = read_labelled(next(iter(saved.values())), list(predictors.values()), data, options)
@@ -168,7 +166,8 @@ def compare(
             predictors[name] = bench.calibrate(method, confidence)
         (X, y, groups), declared = bench.test_rows(), bench.declared("test")
     for name, predictor in predictors.items():
-        sample, request = Sample.of(X, y, **declared), Request(level, diagnostics="none")
+        sample = Sample.of(X, y, **declared)
+        request = Request(level, diagnostics="none")
         refuse_seen_rows(observe([predictor], sample, [level], None, request)[0], name)
     with console.step(f"Comparing {len(predictors)} predictors"):
         result = comparison.compare(predictors, X, y, confidence, groups, **declared)

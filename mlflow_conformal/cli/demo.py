@@ -34,7 +34,8 @@ def demo(console: Console) -> None:
     """Serve a classifier and a regressor, and then an endpoint that renews itself."""
     require_server()
     mlflow.set_experiment("conformal-demo")
-    cancer, diabetes = load_breast_cancer(as_frame=True), load_diabetes(as_frame=True, scaled=False)
+    cancer = load_breast_cancer(as_frame=True)
+    diabetes = load_diabetes(as_frame=True, scaled=False)
     X = cancer.data[["mean radius", "mean texture", "mean smoothness", "mean concavity"]]
     classifier = ConformalClassifier(RandomForestClassifier(random_state=0), mondrian=ByClass())
     _show(console, "demo-tumours", classifier, X, cancer.target_names[cancer.target], {})

@@ -50,10 +50,8 @@ def feedback(
     """Join a file of labels to the recorded answers, and renew if asked."""
     keys, version = Inbox(uri).keys(), require_version(uri)
     judge, groups = load_judge(uri_of(version)), list(options.pop("groups"))
-    targets, calibration = (
-        targets_of(target, metadata_of(uri_of(version)), judge),
-        judge.calibration_,
-    )
+    targets = targets_of(target, metadata_of(uri_of(version)), judge)
+    calibration = judge.calibration_
     entity = options["entity"] or (calibration.sample_columns or {}).get("entity")
     optional = [ANSWER_ID, *(name for key in keys for name in key), *[str(entity)] * bool(entity)]
     types = kinds([*optional, *groups], "verbatim")

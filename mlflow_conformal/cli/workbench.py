@@ -350,10 +350,8 @@ class Workbench:
                 return self._task.predictor(model, **options).fit(
                     X, y, **self.declared("train", "calibration")
                 )
-        model, train = (
-            self.given or self._trained,
-            self.rows("train") if "train" in self.parts else None,
-        )
+        model = self.given or self._trained
+        train = self.rows("train") if "train" in self.parts else None
         (X, y), declared = self.rows("calibration"), self.declared("calibration")
         doing = "Choosing a method and calibrating" if method.auto else "Calibrating"
         with self.console.step(f"{doing} on {count(len(X))}"):

@@ -185,7 +185,8 @@ def feedback(
         checks = list(step.monitor())
         ledger.commit()
     repeated = int(match.repeated.sum()) + len(given[Y]) - len(new[Y])
-    live, level = require_version(model_uri), as_level(judge.calibration_.confidence)
+    live = require_version(model_uri)
+    level = as_level(judge.calibration_.confidence)
     return Feedback(
         **_standing(live, level, inbox.alias, checks),
         counted=sum(one.counted for one in checks),
@@ -316,7 +317,9 @@ class _Step:
         self._left_out["did not count, since a later one is about the same outcome."] += int(
             again.sum()
         )
-        record, judge, reports = take_rows(record, ~again), self._judges[number], []
+        record = take_rows(record, ~again)
+        judge = self._judges[number]
+        reports = []
         levels = pd.Series(record[LEVEL]).value_counts()
         rare = f"did not count, since a call monitors only {_MOST_LEVELS} levels of a version."
         self._left_out[rare] += int(levels.iloc[_MOST_LEVELS:].sum())
@@ -329,10 +332,8 @@ class _Step:
         """Add the judged answers to their monitors, and keep them for `renew`."""
         inbox, state = self._ledger.inbox, self._ledger.state
         for version, record, reports in self._judged:
-            path, origin = (
-                inbox.store(to_table(record), "labelled"),
-                Lineage.of(version, inbox).origin,
-            )
+            path = inbox.store(to_table(record), "labelled")
+            origin = Lineage.of(version, inbox).origin
             state.labelled.append(Labelled(path, state.step + 1, origin, len(record[Y])))
             for report in reports:
                 journal = Journal(version, "monitor", report.evaluation.level)

@@ -18,7 +18,9 @@ class Index:
     """``files`` are pairs of a name and a tier, oldest first. A hash may have several numbers."""
 
     def __init__(self, inbox: Inbox, files: list[tuple[str, int]]) -> None:
-        self._inbox, self.files, self._cache = inbox, list(files), inbox.folder / "index"
+        self._inbox = inbox
+        self.files = list(files)
+        self._cache = inbox.folder / "index"
         self._cache.mkdir(0o700, parents=True, exist_ok=True)
         self._new: list[Array] = []
 
@@ -56,7 +58,9 @@ class Index:
                 self._inbox.client.log_artifact(self._inbox.run_id, str(file), "index")
                 self.files.append((file.name, tier))
                 return
-            parts, self.files, tier = parts + more, self.files[: -len(peers)], tier + 1
+            parts = parts + more
+            self.files = self.files[: -len(peers)]
+            tier = tier + 1
 
     def tidy(self) -> None:
         """Remove the copies of files that were merged, or never committed."""

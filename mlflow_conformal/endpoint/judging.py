@@ -58,10 +58,8 @@ class RecordedReport(Report):
             if name.startswith(GROUP)
         }
         origins = Origins(None, entity, date_range(record[SERVED_AT]))
-        sample, by_level = (
-            Sample(rows, None, entity, independent),
-            completed({level: outcomes}, judge),
-        )
+        sample = Sample(rows, None, entity, independent)
+        by_level = completed({level: outcomes}, judge)
         return cls(Evaluation(judge, sample, origins, requested, by_level, record[Y], ids, ids))
 
     @property

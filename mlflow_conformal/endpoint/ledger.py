@@ -121,7 +121,8 @@ class Ledger:
         paths, self.state.folder = self.inbox.collect(self.state.folder)
         keys, before = [[ANSWER_ID], *self.inbox.keys()], self.state.answers
         small = [path for path in paths if int(path.split(".")[-2][:-1]) < _SMALL_BYTES]
-        large, names = sorted(set(paths) - set(small)), list({name for key in keys for name in key})
+        large = sorted(set(paths) - set(small))
+        names = list({name for key in keys for name in key})
         for piece in pieces(len(large), 3 * _DOWNLOADS):
             self._enter(large[piece], self.read(large[piece], names), keys)
         for piece in pieces(len(small), _FILES_A_ROUND):
@@ -157,10 +158,8 @@ class Ledger:
         def having(positions: Array) -> Array:
             return np.bincount(positions, minlength=len(hashes)) > 0
 
-        before, same = (
-            having(labels[known]),
-            having(labels[known][earlier == values[labels[known]]]),
-        )
+        before = having(labels[known])
+        same = having(labels[known][earlier == values[labels[known]]])
         reused = before & having(np.delete(labels, known))
         fresh = ~before[labels]
         masks = ~having(labels), same & ~reused, before & ~same & ~reused, reused

@@ -53,7 +53,8 @@ def _to_array(column: pa.Array) -> Array | None:
         if column.null_count and not pa.types.is_string(column.type):
             return np.array(column.to_pylist(), object)
         return np.asarray(column.to_numpy(zero_copy_only=False, writable=True))
-    lengths, inner = pc.unique(column.value_lengths()).to_pylist(), _to_array(column.flatten())
+    lengths = pc.unique(column.value_lengths()).to_pylist()
+    inner = _to_array(column.flatten())
     if len(lengths) != 1 or inner is None or column.null_count:
         return None
     return inner.reshape(len(column), lengths[0], *inner.shape[1:])

@@ -68,7 +68,9 @@ class Endpoint:
 
     def _start(self) -> None:
         """Begin what a process cannot inherit by a fork."""
-        self._token, self._requests, holder = secrets.token_hex(6), count(1), self._holder
+        self._token = secrets.token_hex(6)
+        self._requests = count(1)
+        holder = self._holder
         stuck = Trouble(
             "Following the alias", lambda: f"Version {holder.live.version.version} keeps answering."
         )
@@ -94,7 +96,8 @@ class Endpoint:
             params = params | {CONFIDENCE.name: self._confidence}
         rows, keys = self._without_keys(model_input, live.loaded.predictor)
         X, request, reply = live.loaded.served.answered(rows, params)
-        n, prefix = len(next(iter(reply.values()))), f"a{self._token}-{next(self._requests)}-"
+        n = len(next(iter(reply.values())))
+        prefix = f"a{self._token}-{next(self._requests)}-"
         reply[ANSWER_ID] = np.array([f"{prefix}{row}" for row in range(n)], object)
         if self._inbox is not None and n and not self._recorded(live, request, reply | keys):
             reply[ANSWER_ID][:] = None

@@ -108,7 +108,8 @@ class Monitor:
             return 0
         errors = batch.errors
         errors = np.hstack([self.errors, errors]) if len(self.errors) == len(errors) else errors
-        units, claims = units_of(batch.table, terms.declared, errors), list(batch.claims())
+        units = units_of(batch.table, terms.declared, errors)
+        claims = list(batch.claims())
         ordered = "time" in terms.declared
         evidence = max(self._bet(*one, units, ordered, len(terms.claims)) for one in claims)
         self.errors = errors[:, -_REMEMBERED_ERRORS:]

@@ -64,7 +64,9 @@ class Evidence:
     @classmethod
     def of(cls, evaluation: Evaluation) -> Self:
         """The rows at the evaluation's first level, with copies once."""
-        sample, origins, y = evaluation.sample, found_origins(evaluation), evaluation.targets
+        sample = evaluation.sample
+        origins = found_origins(evaluation)
+        y = evaluation.targets
         declared = [*sample.given, *["independent"] * sample.independent]
         prints, times = evaluation.fingerprints, np.zeros(len(y), np.uint64)
         columns = {f"error/{n}": one.astype("f4") for n, one in enumerate(errors_of(evaluation))}

@@ -87,11 +87,9 @@ def tested_claims(
     units, parts = units_of(evidence.table, evidence.terms.declared, evidence.errors), []
     significance = _significance(look)
     for claim, grouping, groups in evidence.claims():
-        test, target, floor = (
-            ClaimTest(claim, groups, units),
-            1 - claim.bound,
-            _floor(claim, tolerance),
-        )
+        test = ClaimTest(claim, groups, units)
+        target = 1 - claim.bound
+        floor = _floor(claim, tolerance)
         subjects = [subject(claim.name, grouping, name) for name in groups.names]
         part = pd.DataFrame({"subject": subjects, "counted": test.counted, "rows": test.rows})
         part = part.assign(rate=test.rates, p=test.p_values(), test=test, place=part.index)
@@ -175,7 +173,8 @@ def gate(
     """
     level = as_level(or_usual(confidence, predictor))
     sample = Sample.of(X, y, time, entity, independent, unseen)
-    margin, max_unbounded = as_amount(margin, "margin"), as_amount(max_unbounded, "max_unbounded")
+    margin = as_amount(margin, "margin")
+    max_unbounded = as_amount(max_unbounded, "max_unbounded")
     rivals = [predictor] if champion is None else [predictor, champion]
     own, *others = observe(rivals, sample, [level], groups, Request(level, {}, 0, "quick"))
     refuse_seen_rows(own)

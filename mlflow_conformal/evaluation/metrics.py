@@ -91,7 +91,8 @@ def worst_first(
     lines = []
     for claim, grouping, groups in (one for one in claims if one[1] != ALL):
         test = ClaimTest(claim, groups, units)
-        low, high = lower_bound(test.right, test.rows), upper_bound(test.right, test.rows)
+        low = lower_bound(test.right, test.rows)
+        high = upper_bound(test.right, test.rows)
         rates, more = test.rates, {}
         if size is not None:
             sums = np.bincount(groups.codes, size.values, len(groups.names))

@@ -141,7 +141,8 @@ def observe(
         share_models(calibrations, tables)
         judged = []
         for one, table, y in zip(predictors, tables, targets, strict=True):
-            pieces, given = one.calibration_.pieces(len(y)), one.calibration_.aligned(rows)
+            pieces = one.calibration_.pieces(len(y))
+            given = one.calibration_.aligned(rows)
             judged.append(
                 concatenate([judge(one, table.take(at), y[at], given[at]) for at in pieces])
             )

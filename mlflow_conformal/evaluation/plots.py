@@ -45,10 +45,8 @@ def _coverage(evaluation: Evaluation, ax: Axes) -> None:
     ax.set(title="Coverage at every level", xlabel="Nominal coverage")
     ax.set(ylabel="Observed minus nominal coverage")
     percents, p = np.arange(50, 100), np.sort(evaluation.outcomes.p_values.plain)
-    nominal, observed = (
-        percents / 100,
-        1 - np.searchsorted(p, (100 - percents) / 100, "right") / len(p),
-    )
+    nominal = percents / 100
+    observed = 1 - np.searchsorted(p, (100 - percents) / 100, "right") / len(p)
     test = ClaimTest(evaluation.claim)
     ranks = np.minimum(test.basis.size, 1e12) + 1
     bands = np.hstack([test.band(expected=np.ceil(k * ranks / 100) / ranks) for k in percents])
@@ -76,12 +74,10 @@ def _groups(evaluation: Evaluation, ax: Axes) -> None:
     shown = shown[
         np.lexsort([right[shown] / rows[shown], shown > 0])
     ]  # All rows, then worst first.
-    right, rows, places, what = (
-        right[shown],
-        rows[shown],
-        -np.arange(len(shown)),
-        claim.words.capitalize(),
-    )
+    right = right[shown]
+    rows = rows[shown]
+    places = -np.arange(len(shown))
+    what = claim.words.capitalize()
     few = f" ({len(shown)} worst of {len(present):,})" * (len(shown) < len(present))
     ax.set(title=f"{what} by group{few}", xlabel=f"{what}, with its 90% interval")
     colours = np.where(p[shown] < SIGNIFICANCE / max(len(present), 1), RED, BLUE).tolist()
@@ -126,7 +122,9 @@ SHARED = {"coverage": _coverage, "groups": _groups, "p_values": _p_values, "size
 
 def tradeoff(table: pd.DataFrame, evaluation: Evaluation, ax: Axes) -> Axes:
     """Each predictor's cost against its worst group's rate, under the names of an evaluation."""
-    cost, claim, end = evaluation.outcomes.cost, evaluation.claim, suffix(evaluation.level)
+    cost = evaluation.outcomes.cost
+    claim = evaluation.claim
+    end = suffix(evaluation.level)
     ax.set(title=f"Efficiency against {claim.name}", ylabel=f"Worst group's {claim.name}")
     ax.set(xlabel=f"{cost.words.capitalize()} (smaller is better)")
     ax.axhline(float(1 - claim.bound), color=GREY, ls="--", lw=1)

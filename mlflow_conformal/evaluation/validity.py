@@ -134,7 +134,8 @@ class ClaimTest:
         expected: Array | None = None,
     ) -> Array:
         """The central range of each group's observed rate, by a beta approximation."""
-        (a, b), rows = self._beta(expected), np.maximum(self.rows if rows is None else rows, 1)
+        a, b = self._beta(expected)
+        rows = np.maximum(self.rows if rows is None else rows, 1)
         pooled = np.maximum(rows * (a + b + 1) / (a + b + rows) - 1, 1e-3) / (a + b)
         tails = significance / 2, 1 - significance / 2
         return np.array([special.betaincinv(a * pooled, b * pooled, p) for p in tails])

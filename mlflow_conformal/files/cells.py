@@ -22,7 +22,8 @@ class ColumnParser:
     def __init__(self, first: pd.DataFrame, options: Options, typed: bool) -> None:
         self._options, self._column = options, self._from_values if typed else self._from_text
         known = {name: "text" if of.textual else of.kind for name, of in options.types.items()}
-        self._kinds, self._formats = defaultdict(str, known), defaultdict[str, list[str]](list)
+        self._kinds = defaultdict(str, known)
+        self._formats = defaultdict[str, list[str]](list)
         texts = [name for name in first if self._kinds[name] in ("text", "verbatim")]
         self._numbers = NumberReader(first.drop(columns=texts), options.decimal)
 

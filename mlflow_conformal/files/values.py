@@ -120,7 +120,8 @@ def read_dates(cells: pd.Series, stated: str | None, formats: list[str]) -> pd.S
     refuse_mixed_zones(texts, title := f"Column {cells.name!r}")
     with suppress(ValueError):
         return pd.to_datetime(texts, format="ISO8601", utc=(utc := has_zones(texts)))
-    example, own = texts.dropna().iloc[0], [stated.replace(", ", " ")] if stated else []
+    example = texts.dropna().iloc[0]
+    own = [stated.replace(", ", " ")] if stated else []
     tried = formats or _fitting(example, own) or _fitting(example, _DAYS) or ["ISO8601"]
     readings = {one: pd.to_datetime(texts, format=one, errors="coerce", utc=utc) for one in tried}
     best = max(readings.values(), key=pd.Series.count)

@@ -27,7 +27,8 @@ def worksheet(path: Path, options: Options) -> Iterator[pd.DataFrame]:
     sheet = sheets[options.sheet or next(iter(sheets))]
     values = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     header, rest = find_header(enumerate(([*map(_as_text, row)] for row in values), 1), options)
-    body, unused = list(rest), [name for name, of in options.types.items() if of.kind == "verbatim"]
+    body = list(rest)
+    unused = [name for name, of in options.types.items() if of.kind == "verbatim"]
     used = {_letters(k) for k, name in name_columns(header, options).items() if name not in unused}
     faults = _faults(values, sheet.merged_cell_ranges if merges else [])
     for column, row, fault in [*faults, *_uncomputed(path, names.index(sheet.name))]:

@@ -32,7 +32,8 @@ def flatten(
         values = reply[field.name]
         if field.labels is not None and field.dtype is bool:
             labels = np.array([spell(label) for label in field.entries(request)], object)
-            ends, members = np.append(0, values.sum(axis=1).cumsum()), labels[values.nonzero()[1]]
+            ends = np.append(0, values.sum(axis=1).cumsum())
+            members = labels[values.nonzero()[1]]
             lists = pa.ListArray.from_arrays(ends, _text(members))
             columns[field.name] = compute.binary_join(lists, "|")
         parts = (

@@ -57,10 +57,8 @@ def as_cells(field: Field, values: Array) -> Array | pd.arrays.FloatingArray:
         return values if finite.all() else pd.arrays.FloatingArray(values.copy(), ~finite)
     cells: Iterable[object]
     if field.labels is not None and field.dtype is bool:
-        kept, ends = (
-            field.labels[values.nonzero()[1]].tolist(),
-            values.sum(axis=1).cumsum().tolist(),
-        )
+        kept = field.labels[values.nonzero()[1]].tolist()
+        ends = values.sum(axis=1).cumsum().tolist()
         cells = (kept[start:end] for start, end in pairwise([0, *ends]))
     else:
         cells = rows = (

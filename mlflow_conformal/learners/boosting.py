@@ -59,9 +59,11 @@ class Boosted(Part, kind="boosted"):
         for done in range(1, growth.rounds + 1):
             for fold, output in enumerate(outputs):
                 bag = (folds != fold) & (rng.random(len(X)) < _BAG)
-                rows, mass = np.append(everyone[bag], everyone[~bag]), bag.astype(float)
+                rows = np.append(everyone[bag], everyone[~bag])
+                mass = bag.astype(float)
                 pulls = loss.step(output) * mass[:, None]
-                nodes, leaves = np.zeros((2**growth.depth, 4), np.int32), np.empty_like(rows)
+                nodes = np.zeros((2**growth.depth, 4), np.int32)
+                leaves = np.empty_like(rows)
                 settings = growth.depth, growth.least, tries, int(rng.integers(2**30))
                 n = grow(bins, pulls, mass, rows, *settings, nodes, leaves)
                 sums = np.column_stack([np.bincount(leaves, one) for one in pulls.T])
@@ -92,7 +94,8 @@ class Boosted(Part, kind="boosted"):
         """What the trees add, of shape ``(n, width)``."""
         from mlflow_conformal.models.kernels import walk
 
-        leaves, words = np.empty((len(self.roots), len(X)), np.int32), self.nodes.ravel()
+        leaves = np.empty((len(self.roots), len(X)), np.int32)
+        words = self.nodes.ravel()
         with np.errstate(over="ignore"):
             cells = np.array(X, np.float32, order="C")
         walk(words, words.view(np.float32), self.roots, cells, 0, leaves)

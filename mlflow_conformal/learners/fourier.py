@@ -68,7 +68,9 @@ class Fourier(Part, kind="fourier"):
     @classmethod
     def fit(cls, X: Array, Y: Array, seed: int) -> tuple[Self, Array]:
         """Learn the columns of ``Y``. Also gives each row's leave-one-out prediction."""
-        rng, inputs, means = np.random.default_rng(seed), Inputs.fit(X, seed), Y.mean(axis=0)
+        rng = np.random.default_rng(seed)
+        inputs = Inputs.fit(X, seed)
+        means = Y.mean(axis=0)
         Z = np.concatenate([inputs.of(X[rows]) for rows in pieces(len(X), _PIECE_ROWS)])
         stretch, fits = np.eye(Z.shape[1]), []
         for waves in np.minimum(_WAVES, len(X)):

@@ -32,7 +32,8 @@ class Shape(Part, kind="shape"):
         Also gives what `predict` does, held out.
         """
         X = np.column_stack([X, _blurred(center, doubts, np.abs(y - center), seed)])
-        between, found = ~piled.any(axis=1), np.empty((len(y), len(KNOT_SCORES) + 1))
+        between = ~piled.any(axis=1)
+        found = np.empty((len(y), len(KNOT_SCORES) + 1))
         self.piles_ = None
         if between.all() or between.sum() < _FEWEST_BETWEEN:
             return self, self._fit_between(X, center, y, seed)

@@ -49,7 +49,8 @@ def replay(journal: Journal, own: Entry | None = None) -> Replayed:
     for checkpoint in reversed(journal.entries(_CHECKPOINTS)):
         covered = entries[: int(checkpoint.path.split("/")[1].partition("-")[0])]
         if checkpoint.name == _name(covered) and own not in covered:
-            monitor, done = Monitor.from_bytes(journal.read(checkpoint)), len(covered)
+            monitor = Monitor.from_bytes(journal.read(checkpoint))
+            done = len(covered)
             break
     old = [entry for entry in entries[done:] if entry.size is None]
     counted = dict.fromkeys(old, 0)

@@ -71,7 +71,8 @@ def _of_model(standings: list[Standing]) -> list[str]:
 
 def refresh(name: str, versions: Iterable[object], predictor: Predictor | None = None) -> None:
     """Rewrite the leads of a model and of some versions. ``predictor`` is the first one's."""
-    client, numbers = mlflow.MlflowClient(), [str(one) for one in versions if one is not None]
+    client = mlflow.MlflowClient()
+    numbers = [str(one) for one in versions if one is not None]
     known = dict(zip(numbers, [predictor], strict=False))
 
     def read() -> tuple[list[str], dict[str, ModelVersion]]:

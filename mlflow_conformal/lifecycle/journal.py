@@ -67,7 +67,8 @@ class Journal:
 
     def __init__(self, version: ModelVersion, purpose: str, level: Fraction) -> None:
         self.version, self._purpose, self.level = version, purpose, level
-        self._client, self._tag = mlflow.MlflowClient(), f"{purpose}.{suffix(level)}"
+        self._client = mlflow.MlflowClient()
+        self._tag = f"{purpose}.{suffix(level)}"
         self.run_ids: list[str] = []
         self._roots: dict[str, str] = {}
         self._find_runs()

@@ -52,7 +52,8 @@ def exclusively(name: str, purpose: str) -> Iterator[None]:
                 break
             remove(own)
         sleep(0.1 + secrets.randbelow(300) / 1000)
-    done, heart = threading.Event(), threading.Thread(target=keep_beating, daemon=True)
+    done = threading.Event()
+    heart = threading.Thread(target=keep_beating, daemon=True)
     heart.start()
     try:
         yield

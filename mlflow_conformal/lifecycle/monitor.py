@@ -216,15 +216,18 @@ def check(
     True
     """
     version = require_version(model_uri)
-    loaded, rows = load(uri_of(version)), Sample.of(X, y, time, entity, independent, unseen)
+    loaded = load(uri_of(version))
+    rows = Sample.of(X, y, time, entity, independent, unseen)
     level = as_level(loaded.served.options.confidence if confidence is None else confidence)
     [evaluation] = observe(
         [loaded.predictor], rows, [level], groups, Request(level, {}, 0, "quick")
     )
     refuse_seen_rows(evaluation)
-    evidence, given = Evidence.of(evaluation), None if batch_id is None else str(batch_id)
+    evidence = Evidence.of(evaluation)
+    given = None if batch_id is None else str(batch_id)
     evidence = replace(evidence, terms=replace(evidence.terms, batch_id=given))
-    journal, name = Journal(version, "monitor", level), _batch_name(evaluation, evidence)
+    journal = Journal(version, "monitor", level)
+    name = _batch_name(evaluation, evidence)
     journal.start(settings(loaded.predictor))
     return add_batch(journal, name, evidence, Report(evaluation), alias_in(model_uri))
 

@@ -76,7 +76,8 @@ def _read(text: str) -> Move:
     if (found := _SENTENCE.fullmatch(text)) is None:
         return Move(**json.loads(text))
     time, action, previous, version, unfinished, run_id, trail = found.groups()
-    back, previous = re.findall(r"\d+", trail or "")[::-1], None if previous == "none" else previous
+    back = re.findall(r"\d+", trail or "")[::-1]
+    previous = None if previous == "none" else previous
     return Move(action, version, previous, back, run_id, time, not unfinished)
 
 
@@ -92,10 +93,8 @@ def _archived(model: RegisteredModel) -> dict[str, str]:
 
 def _written(model: RegisteredModel, alias: str) -> dict[str, Move]:
     """The moves that were written down, by their keys, oldest first."""
-    every, prefix = (
-        _archived(model) | _tagged(model),
-        tag_key(f"history.{as_stored(model, alias)}."),
-    )
+    every = _archived(model) | _tagged(model)
+    prefix = tag_key(f"history.{as_stored(model, alias)}.")
     own = [key for key in sorted(every) if re.fullmatch(rf"{re.escape(prefix)}\d+.\w{{4}}", key)]
     return {key: _read(every[key]) for key in own}
 

@@ -121,7 +121,10 @@ def promote(
         raise ConformalError(f"{alias!r} cannot be an alias. Use a word such as 'champion'.")
     version = require_version(model_uri)
     model, number = registered_model(version.name), str(version.version)
-    previous, challenger, champion, notes = holder(model, alias), load(uri_of(version)), None, []
+    previous = holder(model, alias)
+    challenger = load(uri_of(version))
+    champion = None
+    notes = []
     if previous not in (None, number):
         try:
             champion = load(f"models:/{model.name}/{previous}").predictor
@@ -148,10 +151,8 @@ def promote(
     # The logged model may be in another tracking store, or be an imported folder.
     logged = unless_missing(mlflow.get_logged_model, challenger.metadata.model_id or "none")
     with in_run(f"promote {model.name} v{number}", child=True) as run_id:
-        log, result = (
-            RunLog(run_id, logged.model_id if logged else None),
-            replace(result, run_id=run_id),
-        )
+        log = RunLog(run_id, logged.model_id if logged else None)
+        result = replace(result, run_id=run_id)
         asked = {key: value for key, value in options.items() if isinstance(value, str | float)}
         log.params(
             settings(challenger.predictor) | asked | {"uri": uri_of(version), "confidence": level}

@@ -64,7 +64,8 @@ class RunLog:
 
     def params(self, values: Mapping[str, object]) -> None:
         """Log params. They cannot change, so those of a second model in the run get a number."""
-        taken, params = self.client.get_run(self.run_id).data.params, as_params(values)
+        taken = self.client.get_run(self.run_id).data.params
+        params = as_params(values)
         for number in count(2):
             if all(taken.get(key, value) == value for key, value in params.items()):
                 break
@@ -91,7 +92,8 @@ class RunLog:
         links = {"model_id": self.model_id, "run_id": self.run_id}
         if dataset is not None:
             links |= {"dataset_name": dataset.name, "dataset_digest": dataset.digest}
-        now, taken = time.time_ns() // 10**6, self.client.get_run(self.run_id).data.metrics
+        now = time.time_ns() // 10**6
+        taken = self.client.get_run(self.run_id).data.metrics
         spellings = {_folded(key): key for key in taken}
 
         def distinct(key: str) -> str:

@@ -206,10 +206,8 @@ def status(name: str, html: str | os.PathLike[str] | None = None) -> Status:
     >>> mc.status("price", html="price.html").alarm
     True
     """
-    model, client = (
-        registered_model(name.removeprefix("models:/").partition("@")[0]),
-        mlflow.MlflowClient(),
-    )
+    model = registered_model(name.removeprefix("models:/").partition("@")[0])
+    client = mlflow.MlflowClient()
     numbers = {alias: str(number) for alias, number in sorted(model.aliases.items())}
     standings = {
         n: Standing(version)

@@ -64,7 +64,8 @@ def log_model(
     >>> mc.load_model(info.model_uri).calibration_id == predictor.calibration_id
     True
     """
-    params, known = settings(as_predictor(predictor)), signature(saving.save_model).parameters
+    params = settings(as_predictor(predictor))
+    known = signature(saving.save_model).parameters
     for option in options.keys() - known.keys():
         raise ConformalError(
             f"log_model has no option {option!r}. {suggestion(option, ['name', *known])}"

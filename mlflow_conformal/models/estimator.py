@@ -339,7 +339,8 @@ class EstimatorModel(Model, kind="estimator_model"):
         Those ``params`` of its ``fit`` that have a value for each row are cut to these rows.
         """
         estimator, own = self.unfitted(), table.take(rows)
-        X, kernel_columns = own.data(self.columns_), rows if is_pairwise(estimator) else None
+        X = own.data(self.columns_)
+        kernel_columns = rows if is_pairwise(estimator) else None
         if kernel_columns is not None:
             X = own.numbers(self.columns_)[:, kernel_columns]
         elif reads_text(split_pipeline(estimator)[0]) and np.ndim(X) == 2:

@@ -79,7 +79,8 @@ class GrowingRanking(Ranking):
     def tally(
         self, score: Score, readings: Sequence[Numbers], target: Numbers, rows: Placement
     ) -> Tally:
-        scores, (codes, before, sizes) = score(*readings, target), self._span(rows.codes)
+        scores = score(*readings, target)
+        codes, before, sizes = self._span(rows.codes)
         below, upto = (
             self._ask(self._segments.starts[codes] + self._segments.count(scores, codes, side))
             for side in ("left", "right")

@@ -172,7 +172,8 @@ class SleeperDrifter(Martingale):
     bets: Sequence[tuple[float, float]] = _GRID
 
     def _log_capital(self, p: Array) -> Array:
-        rate, period = float(as_level(self.rate, "rate")), as_count(self.period, "period")
+        rate = float(as_level(self.rate, "rate"))
+        period = as_count(self.period, "period")
         capital: Array = (np.arange(len(p)) // period + 1) * np.log1p(-rate)
         for wakening, start in enumerate(range(0, len(p), period)):
             stakes = np.full(len(p) - start, -np.inf)

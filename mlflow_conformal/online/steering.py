@@ -70,7 +70,8 @@ class Control:
         wanted = np.array(np.broadcast_to(asked, shape), np.int64)
         if len(codes) and (more := int(codes.max()) + 2 - len(self.values)) > 0:
             self.values = np.pad(self.values, (0, more), "edge")
-        every, missed = np.append(self.codes, codes), np.append(self.missed, np.zeros(len(codes)))
+        every = np.append(self.codes, codes)
+        missed = np.append(self.missed, np.zeros(len(codes)))
         settings = self.error, self.step, self.patience, *self.limits
         lines = np.ascontiguousarray(wanted.reshape(len(codes), int(np.prod(shape[1:]))))
         seen = steer(self.values, every, missed, needed.astype(float), lines, delay, *settings)
@@ -136,10 +137,8 @@ class Follower:
     def _interval(self, ranking: Ranking, codes: Array) -> tuple[Array, Array]:
         """The middle and half the width of the interval of standardized scores."""
         tail, rows = (1 - self._confidence) / 2, Placement(codes)
-        low, high = (
-            ranking.threshold(tail, "lower", rows),
-            ranking.threshold(1 - tail, "upper", rows),
-        )
+        low = ranking.threshold(tail, "lower", rows)
+        high = ranking.threshold(1 - tail, "upper", rows)
         reach = (high - low) / 2
         return np.add(low, reach, where=np.isfinite(reach), out=np.zeros(len(codes))), reach
 

@@ -113,12 +113,11 @@ class Stream:
             What was said of each row before its label was known.
         """
         old, sample = self._course.calibration, Sample(labelled(X, y).local(), unseen=unseen)
-        delay, (table, targets) = as_count(delay, "delay"), old.read(sample.rows.local())
-        readings, seed, prints = (
-            old.members.read_pooled(table),
-            self._seed,
-            fingerprints(table, targets),
-        )
+        delay = as_count(delay, "delay")
+        table, targets = old.read(sample.rows.local())
+        readings = old.members.read_pooled(table)
+        seed = self._seed
+        prints = fingerprints(table, targets)
         old.refuse_trained(sample, prints, "new", "Leave them out.")
         old.rows.refuse_reuse(prints, "new", "calibration", "Leave them out.")
         if isinstance(seed, int):  # Each call needs draws of its own.
@@ -173,7 +172,8 @@ def enbpi(
     >>> stream.run(X[100:, :1], X[100:].sum(axis=1)).intervals.shape
     (20, 2)
     """
-    rows, cv = labelled(X, y).local(), Bootstrap(n_resamples, block_size, plus=False)
+    rows = labelled(X, y).local()
+    cv = Bootstrap(n_resamples, block_size, plus=False)
     options.setdefault("nonconformity", "signed")
     predictor = ConformalRegressor(estimator, cv=cv, **options)
     predictor.fit(rows.data, rows.y, time=np.arange(len(rows)))

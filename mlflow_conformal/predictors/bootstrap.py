@@ -72,7 +72,8 @@ class Bootstrap(Part, kind="bootstrap"):
         iterator of (ndarray, ndarray)
             The positions of the rows in each resample, and of those that it missed.
         """
-        rows, rng = np.arange(np.shape(X)[0]), generator(self.random_state, "bootstrap")
+        rows = np.arange(np.shape(X)[0])
+        rng = generator(self.random_state, "bootstrap")
         blocks = rows // as_count(self.block_size, "block_size")
         if groups is not None:
             blocks = Categories.of(np.asarray(groups)).codes

@@ -182,11 +182,9 @@ class Calibrator:
     ) -> ConformalCalibration:
         """Fit members as ``cv`` says, and score each row by those that never saw it."""
         draft, rows = self.draft, sample.rows.local()
-        (table, y), origins, model = (
-            draft.read(rows),
-            sample.origins(rows.data),
-            draft.members.first.model,
-        )
+        table, y = draft.read(rows)
+        origins = sample.origins(rows.data)
+        model = draft.members.first.model
         job = resampling.Job(table, y, origins.entity, draft.seed, params)
         fitted = resampling.fit(recipe.cv, lambda: recipe.member(model, sample, rows.data), job)
         prints = fingerprints(table, y)
@@ -316,7 +314,8 @@ class Calibrator:
             weights = entity_weights(origins.entity, scores.codes, None if draft.ranks else rng)
             scores = replace(scores, weights=weights, by_entity=True)
         order = slice(None) if origins.time is None else np.argsort(origins.time, kind="stable")
-        draft.scores, draft.rows = scores.take(order), UsedRows(observed.fingerprints[order])
+        draft.scores = scores.take(order)
+        draft.rows = UsedRows(observed.fingerprints[order])
         draft.premises, draft.sample_columns = (unseen, exchangeable), sample.named
         estimated = any(signal.approximate for signal in draft.members.first.sources())
         draft.guarantee = (

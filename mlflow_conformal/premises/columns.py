@@ -94,5 +94,6 @@ def is_row_number(name: ColumnName, column: pd.Series) -> bool:
 
 def is_sorted(values: Array, runs: int = 1) -> bool:
     """Whether numbers that are not all equal ascend or descend, in at most so many ``runs``."""
-    falls, rises = (values[1:] < values[:-1]).sum(), (values[1:] > values[:-1]).sum()
+    falls = (values[1:] < values[:-1]).sum()
+    rises = (values[1:] > values[:-1]).sum()
     return bool(min(falls, rises) < runs and max(falls, rises) > 0 and not np.isnan(values).any())

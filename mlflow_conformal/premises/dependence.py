@@ -104,7 +104,8 @@ class Errors:
             return float(alike.max()), float(np.sqrt(variance))
         # Any category may have wider errors than another, so only the first series counts.
         if column.dtype.kind in "fiu":
-            alike, variance = alike - products[:, ~same].mean(axis=1), variance + 1 / (~same).sum()
+            alike = alike - products[:, ~same].mean(axis=1)
+            variance = variance + 1 / (~same).sum()
         return float(alike[0]), float(np.sqrt(variance))
 
     def within_entities(self, name: ColumnName, column: pd.Series, codes: Array) -> str | None:
@@ -119,7 +120,8 @@ def copies(prints: Array, y: Array) -> str | None:
     """What shows that rows were copied, rather than equal by chance; if anything."""
     _, firsts, counts = np.unique(prints, return_index=True, return_counts=True)
     if y.dtype.kind in "iu" and len(counts) < len(prints):
-        rows, distinct = np.bincount(y), np.bincount(y[firsts], minlength=y.max() + 1)
+        rows = np.bincount(y)
+        distinct = np.bincount(y[firsts], minlength=y.max() + 1)
         copied = (distinct < 0.6 * rows) & (distinct >= 10)
         if copied.any() and ((distinct >= 0.97 * rows) & (rows >= 100)).any():
             many, few = rows[copied][0], distinct[copied][0]

@@ -60,7 +60,8 @@ def exchangeability(sample: Sample, scored: Scored) -> Assumption:
         return Assumption(EXCHANGEABLE, "declared", "The rows were declared independent.")
     if len(scored.y) < FEWEST_ROWS:
         return Assumption(EXCHANGEABLE, "assumed", "There are too few rows to test for dependence.")
-    by_label, by_score = sorted_by_label(scored.y), sorted_by_score(scored.errors[0], scored.y)
+    by_label = sorted_by_label(scored.y)
+    by_score = sorted_by_score(scored.errors[0], scored.y)
     for finding, remedy in _findings(sample, scored, by_label, by_score):
         if finding is not None:
             detail = f"{finding[0].upper()}{finding[1:]}. {remedy}"

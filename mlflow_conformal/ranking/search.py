@@ -13,7 +13,8 @@ def count_by_column(values: Array, starts: Array, sizes: Array, queries: Array) 
 
     A row's searches take each step together, so the processor overlaps their memory reads.
     """
-    counts, steps = np.zeros(queries.shape, np.int64), int(np.log2(max(sizes.max(), 1))) + 1
+    counts = np.zeros(queries.shape, np.int64)
+    steps = int(np.log2(max(sizes.max(), 1))) + 1
     for row in range(len(queries) if len(values) else 0):
         own, asked = counts[row], queries[row]
         for step in range(steps - 1, -1, -1):

@@ -255,7 +255,8 @@ class SplitRanking(Ranking):
         counts = self.count(scores, codes)
         last = self.starts[codes] + counts - 1
         tied = self._run_lengths[last] * ((self.scores[last] == scores) & (counts > 0))
-        below, total = self.mass(counts - tied, codes), self.mass(self.sizes[codes], codes)
+        below = self.mass(counts - tied, codes)
+        total = self.mass(self.sizes[codes], codes)
         if rows.weights is None:
             return Tally(below, tied, total)
         return Tally(below, self.mass(counts, codes) - below, total, rows.weights)

@@ -63,7 +63,8 @@ class Tracker(Part, kind="tracker"):
     def start(cls, name: str, scores: Array, codes: Array, n_categories: int) -> Self:
         """One that expects each category's scores to stay as they are."""
         memories, n = np.array(_MEMORIES[name], np.float64), n_categories + 1
-        sizes, by_category = np.bincount(codes, minlength=n), pd.Series(scores).groupby(codes)
+        sizes = np.bincount(codes, minlength=n)
+        by_category = pd.Series(scores).groupby(codes)
         low, high = (by_category.transform("quantile", p, "nearest") for p in (0.02, 0.98))
         scores = np.clip(scores, low.to_numpy(), high.to_numpy())
         center = np.bincount(codes, scores, n) / (sizes + 1)
@@ -124,7 +125,8 @@ class Tracker(Part, kind="tracker"):
 
     def expected(self, codes: Codes, predictions: Array) -> tuple[Array, Array]:
         """The centre and spread of rows, as things stand."""
-        codes, notes = np.broadcast_to(codes, len(predictions)), self.notes(len(predictions))
+        codes = np.broadcast_to(codes, len(predictions))
+        notes = self.notes(len(predictions))
         center, spread, _ = self.follow(codes, predictions, predictions, notes, 0, 0)
         # A stream stretches or shrinks to make up for its past. A saved state would never stop.
         stretch = (

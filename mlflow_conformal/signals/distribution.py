@@ -37,7 +37,8 @@ class LearntDistribution(Learner, kind="learnt_distribution"):
         self.reads_votes_ = getattr(batch.model, "forest", None) is not None
         self.origin_ = float(np.median(y))
         self.unit_ = max(unit_of(training.errors()), 1e-9 * unit_of(y))
-        ends, least = np.array([y.min(), y.max()]), max(_PILE_ROWS, _PILE_SHARE * len(y))
+        ends = np.array([y.min(), y.max()])
+        least = max(_PILE_ROWS, _PILE_SHARE * len(y))
         self.limits_ = np.where((y[:, None] == ends).sum(axis=0) >= least, ends, [-np.inf, np.inf])
         piled = y[:, None] == self.limits_
         h, y = (unitless(values - self.origin_, self.unit_) for values in (batch.output, y))

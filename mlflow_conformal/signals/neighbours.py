@@ -22,7 +22,8 @@ class Neighbours:
     def find(self, queries: Array, k: int, measure: bool) -> Array:
         """The positions of each query's ``k`` neighbours; or, to ``measure``, their distances."""
         stored = self._stored
-        nearest, squares = np.empty((len(queries), k), np.int64), np.empty((len(queries), k))
+        nearest = np.empty((len(queries), k), np.int64)
+        squares = np.empty((len(queries), k))
         lengths = np.sqrt(np.einsum("ij,ij->i", queries, queries), dtype=np.float64)
         # Twice the worst rounding error of a float32 dot product of this length.
         slack = (stored.shape[1] + 8) * 2.0**-23 * self._reach * (lengths + self._reach)

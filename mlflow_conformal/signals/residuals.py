@@ -35,10 +35,8 @@ class Shift(Part, kind="shift"):
 
         residuals, self.n_features_ = y - h, n_features
         self.range_ = float(residuals.min()), float(residuals.max())
-        learners, held_out = (
-            _learners(len(y), context.shape[1], training.seed),
-            np.zeros((len(y), 3)),
-        )
+        learners = _learners(len(y), context.shape[1], training.seed)
+        held_out = np.zeros((len(y), 3))
         for learnt, held in training.folds(_FOLDS):
             fold = self._fitted(learners, context[learnt], h[learnt], y[learnt])
             held_out[held] = fold._opinions(context[held], h[held])
@@ -121,7 +119,8 @@ class ResidualQuantiles(Band, kind="residual_quantiles"):
     def learn(self, training: Training) -> None:
         training = training.sample(_MOST_ROWS)
         self.context_ = Context().fit(training)
-        self.origin_, self.unit_ = float(np.median(training.y)), unit_of(training.errors())
+        self.origin_ = float(np.median(training.y))
+        self.unit_ = unit_of(training.errors())
         context = self.context_.of(training.batch).astype(np.float64)
         h, y = (unitless(v - self.origin_, self.unit_) for v in (training.batch.output, training.y))
         self.shift_, shifts = None, np.zeros(len(y))

@@ -47,7 +47,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if isinstance(obj, ModuleType):
             return self._in_loaded_code(obj, obj.__name__, "") or self._module(obj)
-        module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
+        module = getattr(obj, "__module__", None)
+        name = getattr(obj, "__qualname__", None)
         if not callable(obj) or not isinstance(module, str) or not isinstance(name, str):
             return super().reducer_override(obj)
         return self._in_loaded_code(obj, module, name) or self._definition(obj, module)

@@ -87,7 +87,8 @@ def auto_calibrate(
     >>> bool(easy < hard / 2)
     True
     """
-    rows, level = Sample.of(X, y, time, entity, independent, unseen), as_level(confidence)
+    rows = Sample.of(X, y, time, entity, independent, unseen)
+    level = as_level(confidence)
     adapter, shown = as_model(model), rows.rows.preview()
     chosen = task_named(task) if task and not shown.outputs else infer_task(adapter, shown, options)
     if options.get("cv") is not None:
@@ -194,7 +195,9 @@ def _costs(
         learner.learn_and_measure(sample)
     measured = member.measure_held_out(sample, _FOLDS)
     member.fit_unlabelled(measured)
-    readings, prints, costs = member.transform(measured), fingerprints(table, sample.y), []
+    readings = member.transform(measured)
+    prints = fingerprints(table, sample.y)
+    costs = []
     for one, other in sample.folds(2):
         observed = calibrator.observed(*take_rows((readings, sample.y, prints), one))
         draft.scores = calibrator.score(observed)

@@ -241,7 +241,8 @@ def _one_hot(encoder: Estimator, features: list[Feature]) -> Compiled:
     rare = getattr(encoder, "infrequent_categories_", nothing)
     dropped = nothing if encoder.drop_idx_ is None else encoder.drop_idx_
     widths = lookup.sizes - 1 - [0 if levels is None else len(levels) - 1 for levels in rare]
-    ends, ones = (widths - [level is not None for level in dropped]).cumsum(), output.tocoo()
+    ends = (widths - [level is not None for level in dropped]).cumsum()
+    ones = output.tocoo()
     width = output.shape[1]
     require(ends[-1] == width)
     owners = ends.searchsorted(ones.col, "right")

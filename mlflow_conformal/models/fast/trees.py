@@ -131,10 +131,8 @@ def _without_sets(splits: _Splits, sets: Mapping[int, Array], below_levels: floa
         lower, upper = low < middle, middle + 1 < high
         left[middle[lower]] = before + (low + middle)[lower] // 2
         right[middle[upper]] = before + (middle + 1 + high)[upper] // 2
-        low, high = (
-            np.append(low[lower], middle[upper] + 1),
-            np.append(middle[lower], high[upper]),
-        )
+        low = np.append(low[lower], middle[upper] + 1)
+        high = np.append(middle[lower], high[upper])
     gaps_left = np.zeros(len(owner), bool)
     searches = _Splits(splits.feature[owner], np.concatenate(borders), gaps_left, left, right)
     joined = _Splits(*map(np.append, splits, searches))

@@ -87,10 +87,8 @@ class XGBoost(Booster):
 def _tree(tree: dict[str, Any], output: int) -> Tree:
     require(int(tree["tree_param"]["size_leaf_vector"]) <= 1)
     left, right = np.array(tree["left_children"]), np.array(tree["right_children"])
-    values, by_set = (
-        np.array(tree["split_conditions"], np.float32),
-        np.array(tree["split_type"]) > 0,
-    )
+    values = np.array(tree["split_conditions"], np.float32)
+    by_set = np.array(tree["split_type"]) > 0
     spans = tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"]
     sets = {
         node: np.array(tree["categories"][start : start + size], np.int64)

@@ -87,7 +87,8 @@ class ClassAnswers(ConformalAnswers):
 
     def _at_levels(self, find: Callable[[Level], Array]) -> Array:
         """What is found for each class at that class's level."""
-        found, fixed = find(self.level(self._pairs.codes)), self._scorer.fixed_levels()
+        found = find(self.level(self._pairs.codes))
+        fixed = self._scorer.fixed_levels()
         for level in set(fixed.values()):
             at_level = [fixed.get(code) == level for code in range(len(self._scorer.classes))]
             found = np.where(at_level, find(level), found)

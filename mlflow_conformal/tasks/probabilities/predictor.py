@@ -136,12 +136,12 @@ class VennAbers(ScoredPredictor, kind="venn_abers"):
         )
 
     def judge(self, answers: Answers, y: PerRow) -> Outcomes:
-        calibration, given, level = self._calibration, vars(answers), answers.request.confidence
-        p, raw, groups = (
-            given["probabilities"],
-            given["model_probabilities"],
-            calibration.groups(answers),
-        )
+        calibration = self._calibration
+        given = vars(answers)
+        level = answers.request.confidence
+        p = given["probabilities"]
+        raw = given["model_probabilities"]
+        groups = calibration.groups(answers)
         y = calibration.scorer.targets(as_vector(y, "y", len(p)))
         sizes = calibration.scores.effective_sizes[given["sample"]]
         basis = Basis(given["sample"], sizes, np.full(len(y), float(1 - level)))
@@ -173,10 +173,8 @@ class VennAbers(ScoredPredictor, kind="venn_abers"):
         )
 
     def _recipe(self, sample: Sample) -> Recipe:
-        scorer, signals = (
-            ProbabilityScorer(classes=as_classes(self.classes)),
-            partial(grouping_signals, self.mondrian),
-        )
+        scorer = ProbabilityScorer(classes=as_classes(self.classes))
+        signals = partial(grouping_signals, self.mondrian)
         return Recipe(self.model, scorer, signals, None, self.random_state, ProbabilityCalibration)
 
     @property

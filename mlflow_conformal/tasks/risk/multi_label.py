@@ -179,7 +179,8 @@ class LabelSetCalibration(RateCalibration, kind="label_set_calibration"):
     def _advice(
         self, scores: dict[str, Array], rate: str, confidence: Fraction
     ) -> tuple[float, str]:
-        rows, needed = len(_with_labels(scores)), rows_needed(as_level(self.scorer.recall))
+        rows = len(_with_labels(scores))
+        needed = rows_needed(as_level(self.scorer.recall))
         return self.scorer.recall, (
             f"It needs {needed:,} {self._unit} with labels, and has {rows:,}. These show "
             f"{100 * rows // (rows + 1)}%."
@@ -208,11 +209,9 @@ class LabelSetCalibration(RateCalibration, kind="label_set_calibration"):
 
     def judge(self, answers: Answers, y: PerRow) -> Outcomes:
         given, groups = vars(answers), self.groups(answers)
-        sets, output, true = (
-            given["decision"],
-            given["probabilities"],
-            self.scorer.targets(np.asarray(y)) == 1,
-        )
+        sets = given["decision"]
+        output = given["probabilities"]
+        true = self.scorer.targets(np.asarray(y)) == 1
         if true.shape != sets.shape:
             raise ConformalError(f"y must have shape {sets.shape}, not {true.shape}.")
         sizes, bound = true.sum(axis=1), 1 - as_level(self.scorer.recall)

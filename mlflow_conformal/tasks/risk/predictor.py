@@ -147,10 +147,8 @@ class RiskController(ScoredPredictor, kind="risk_controller"):
         rates = {name: float(as_level(v, name)) for name, v in given.items() if v is not None}
         if not rates:
             raise ConformalError("Name a rate to guarantee: precision, recall, npv or accuracy.")
-        confidence, signals = (
-            float(as_level(self.confidence)),
-            partial(grouping_signals, self.mondrian),
-        )
+        confidence = float(as_level(self.confidence))
+        signals = partial(grouping_signals, self.mondrian)
         rest = signals, None, self.random_state
         if sample.rows.preview().outputs is None:
             scorer = RateScorer(

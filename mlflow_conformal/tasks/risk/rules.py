@@ -93,7 +93,8 @@ class Rows:
             more = f"It needs {needed:,} positive {unit}, and has {positives:,}."
         else:
             ranked = self._ranked(test)
-            best, rows = ranked.highest_rate(rate, risk), ranked.rows_needed(rate, risk)
+            best = ranked.highest_rate(rate, risk)
+            rows = ranked.rows_needed(rate, risk)
             more = (
                 f"Even the surest of its {len(self.score):,} {unit} miss that rate, so it takes a "
                 "better model or far more of them."

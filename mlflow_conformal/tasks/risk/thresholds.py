@@ -54,7 +54,8 @@ class RankedRows:
         """
         n, below = len(self.scores), np.append(self.scores[1:], -np.inf)
         gaps = self.scores - below
-        ends, starts = np.flatnonzero(gaps > 0) + 1, np.array(self._starts(rate, risk))
+        ends = np.flatnonzero(gaps > 0) + 1
+        starts = np.array(self._starts(rate, risk))
         distinct = np.unique(starts[starts <= n])
         passed, level = np.zeros(n, bool), 0.0
         for start, sizes in zip(

@@ -55,7 +55,9 @@ class JointAnswers(ConformalAnswers):
     @cached_property
     def intervals(self) -> Array:
         """Of shape ``(n, outputs, 2)``."""
-        center, units, scorer = self.prediction, units_of(self.readings), self.calibration.scorer
+        center = self.prediction
+        units = units_of(self.readings)
+        scorer = self.calibration.scorer
         assert isinstance(scorer, JointScorer)
         names = [JOINT] if self._together else map(str, range(center.shape[1]))
         level, rows = self.request.confidence, self.placement
