@@ -452,3 +452,11 @@ def test_scikit_learn_conventions():
     assert predictor.score(X, y) == model.score(X, y)
     with refused("not fitted"):
         mc.ConformalRegressor(LinearRegression()).calibrate(X, y)
+
+
+def test_a_column_of_lists_that_the_model_ignores_stops_no_learner():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"h": rng.normal(size=300), "tags": [["a"] * (k % 3) for k in range(300)]})
+    y = X["h"] + rng.normal(size=300)
+    with_tags, without = (mc.auto_calibrate(mc.Column("h"), rows, y) for rows in (X, X[["h"]]))
+    np.testing.assert_array_equal(with_tags.predict_interval(X), without.predict_interval(X))

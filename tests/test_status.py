@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from loops import URI, rows
+from loops import URI, live, rows
 
 import mlflow_conformal as mc
 from mlflow_conformal.lifecycle import moves
@@ -154,3 +154,18 @@ def test_a_rate_that_no_row_is_about_is_called_unknown(store):
     ]
     texts.append(store.get_model_version("price", "1").description)
     assert "is unknown" in str(texts[0]) and not any("nan" in str(text) for text in texts)
+
+
+def test_each_rate_of_a_controller_is_stated(store):
+    def loans(n, seed):
+        rng = np.random.default_rng(seed)
+        p = rng.beta(0.4, 0.4, n)
+        return pd.DataFrame({"p": p}), (rng.random(n) < p).astype(int)
+
+    controller = mc.RiskController(mc.Column("p"), precision=0.9, npv=0.8)
+    live(controller.calibrate(*loans(2000, 0)))
+    outcomes = mc.check(URI, *loans(500, 1)).report.evaluation.outcomes
+    precision, npv = (claim.rate for claim in outcomes.claims)
+    for text in (str(mc.status("price")), store.get_registered_model("price").description):
+        assert f"precision was {precision:.1%}" in text
+        assert f"Negative predictive value overall is {npv:.1%} on the latest" in text

@@ -67,7 +67,11 @@ def _log(
 
 def _next_steps(uri: str) -> str:
     # MLflow's own commands need telling where our default store is.
-    store = f"MLFLOW_TRACKING_URI={DEFAULT_STORE} " * (mlflow.get_tracking_uri() == DEFAULT_STORE)
+    store = (
+        f"MLFLOW_TRACKING_URI={DEFAULT_STORE} "
+        if mlflow.get_tracking_uri() == DEFAULT_STORE
+        else ""
+    )
     command = f"{store}mlflow models serve -m {shlex.quote(uri)} --env-manager local"
     return f"Logged {uri}. To serve it:\n  {command}"
 

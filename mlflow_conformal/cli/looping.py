@@ -53,7 +53,11 @@ def feedback(
     targets = targets_of(target, metadata_of(uri_of(version)), judge)
     calibration = judge.calibration_
     entity = options["entity"] or (calibration.sample_columns or {}).get("entity")
-    optional = [ANSWER_ID, *(name for key in keys for name in key), *[str(entity)] * bool(entity)]
+    optional = [
+        ANSWER_ID,
+        *(name for key in keys for name in key),
+        *([str(entity)] if entity else []),
+    ]
     types = kinds([*optional, *groups], "verbatim")
     for name in targets:
         types |= label_type(name, calibration.classes, calibration.target_kind)

@@ -61,10 +61,13 @@ _file_options = _together(
 _skip_unlabelled = click.option(
     "--skip-unlabelled", is_flag=True, help="Skip the rows whose target is missing."
 )
-_dependence = _together(
-    click.option("--time", metavar="COL", help="The column of time, if the rows follow time."),
+_related = _together(
     click.option("--entity", metavar="COL", help="The column of patients, shops or the like."),
     click.option("--independent", is_flag=True, help="Declare the rows independent."),
+)
+_dependence = _together(
+    click.option("--time", metavar="COL", help="The column of time, if the rows follow time."),
+    _related,
     click.option("--unseen", is_flag=True, help="Declare the rows new to the model."),
 )
 _known_target = click.option(
@@ -167,7 +170,7 @@ def _run(job: str, /, **options: Any) -> None:
 def main() -> None:
     """Coverage guarantees for any MLflow model.
 
-    Tables may be CSV or TSV (also gzipped), Parquet, JSON or Excel. The store is
+    Tables may be CSV or TSV (also compressed), Parquet, JSON or Excel. The store is
     sqlite:///mlflow.db unless MLFLOW_TRACKING_URI says otherwise.
 
     Exit status: 0 success or pass, 1 fail or alarm, 2 bad input, 3 inconclusive.
@@ -375,8 +378,7 @@ def serve(**options: object) -> None:
 @_known_target
 @_skip_unlabelled
 @click.option("--renew", is_flag=True, help="Then renew the live version, if it needs that.")
-@click.option("--entity", metavar="COL", help="The column of patients, shops or the like.")
-@click.option("--independent", is_flag=True, help="Declare the rows independent.")
+@_related
 @_groups
 @_file_options
 @_json

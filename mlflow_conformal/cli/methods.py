@@ -178,7 +178,7 @@ class Method:
         return column_or(self.difficulty) if self.difficulty else None
 
     def _mondrian(self, difficulty: SignalLike) -> SignalLike:
-        specs = dict.fromkeys([*self._categories, *["class"] * bool(self.class_confidence)])
+        specs = dict.fromkeys([*self._categories, *(["class"] if self.class_confidence else [])])
         columns = [spec.removeprefix(_COLUMN) for spec in specs if spec.startswith(_COLUMN)]
         parts = [self._category(spec, difficulty) for spec in specs if not spec.startswith(_COLUMN)]
         if columns:

@@ -34,9 +34,8 @@ def promote(console: Console, uri: str, data: Path, **options: Any) -> int:
     """Run the gate, and move the alias on ``pass``."""
     version, rivals = require_version(uri), []
     if (number := holder(registered_model(version.name), options["alias"])) is not None:
-        with suppress(
-            NotConformalError
-        ):  # The holder may read columns that the challenger does not.
+        # The holder may read columns that the challenger does not.
+        with suppress(NotConformalError):
             rivals.append(load(f"models:/{version.name}/{number}").predictor)
     X, y = read_labelled(load(uri_of(version)), rivals, data, options)
     result = registry.promote(uri_of(version), X, y, **options)
@@ -109,14 +108,8 @@ def inspect(console: Console, uri: str, confidence: float | None) -> None:
             for move in moves_of(model, alias)
         ]
         if moves:
-            parts = [
-                "Moves of its model's aliases:"
-                + as_text(
-                    pd.DataFrame(moves).fillna("none")[
-                        ["time", "alias", "action", "previous", "version"]
-                    ]
-                )
-            ]
+            table = pd.DataFrame(moves)[["time", "alias", "action", "previous", "version"]]
+            parts = [f"Moves of its model's aliases:{as_text(table.fillna('none'))}"]
     lines = "\n".join(
         printable(f"  {key.replace('_', ' '):<17}{value}") for key, value in standing.items()
     )

@@ -15,6 +15,7 @@ from mlflow_conformal.core.types import Array, Codes, Estimator
 from mlflow_conformal.inputs.fingerprints import fingerprints
 from mlflow_conformal.inputs.table import Schema
 from mlflow_conformal.models.base import Model
+from mlflow_conformal.models.training import gather
 from mlflow_conformal.premises.columns import (
     FEWEST_ENTITIES,
     entity_columns,
@@ -80,9 +81,8 @@ class Pilot:
             with as_conformal_error("Training"):
                 model.fit(X[~held], self.y[~held])
             parts.append(self.errors_of(model, X[held], self.y[held]))
-        return Errors(
-            list(np.hstack(parts)[:, np.argsort(np.argsort(units % 2, kind="stable"))]), strata
-        )
+        rows = [np.flatnonzero(held) for held in halves]
+        return Errors([gather(series, rows) for series in zip(*parts, strict=True)], strata)
 
     def over_time(self, times: Array, without: list[str]) -> str | None:
         blocks = np.searchsorted(np.sort(times), times) * _BLOCKS // len(times)

@@ -18,14 +18,21 @@ from mlflow_conformal.predictors.base import Predictor
 
 # What Click parsed, by the name of the flag.
 Flags: TypeAlias = dict[str, Any]
-FILE_OPTIONS = ("encoding", "separator", "quotes", "header", "decimal", "date_format", "sheet")
+_FILE_OPTIONS = (
+    "encoding",
+    "separator",
+    "quotes",
+    "header",
+    "decimal",
+    "date_format",
+    "sheet",
+    "skip_unlabelled",
+)
 
 
 def pop_file_options(options: Flags) -> Flags:
     """Take the reader's flags out of a command's."""
-    return {
-        name: options.pop(name) for name in (*FILE_OPTIONS, "skip_unlabelled") if name in options
-    }
+    return {name: options.pop(name) for name in _FILE_OPTIONS if name in options}
 
 
 def one_or_list(names: Sequence[str]) -> str | list[str]:
@@ -50,7 +57,8 @@ def label_type(target: str, classes: Array | None, kind: str = "float") -> dict[
 def sample_types(named: dict[str, str]) -> dict[str, ColumnType]:
     """An entity is read as a label, and a time as whatever it holds."""
     return {
-        name: ColumnType(name, "label" * (role == "entity"), "") for role, name in named.items()
+        name: ColumnType(name, "label" if role == "entity" else "", "")
+        for role, name in named.items()
     }
 
 

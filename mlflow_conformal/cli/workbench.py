@@ -142,7 +142,7 @@ class Workbench:
 
     def _infer_task(self) -> BuiltIn:
         rows = LocalRows(self._model_input(self.table), self.table[self._y].to_numpy())
-        options = [*self._flagged, *["classes"] * self.needs_classes]
+        options = [*self._flagged, *(["classes"] if self.needs_classes else [])]
         task = infer_task(self.given, rows, options, f"The target {self._y!r}")
         self.console.note(
             f"Taking {self._y!r} for a {task.predictor.task} target; --task says otherwise."
@@ -217,16 +217,15 @@ class Workbench:
             for name in ("train", "calibration", "test")
             if name in parts
         ]
-        self.console.note(f"Rows{how * (len(shares) > 1)}: {', '.join(sizes)}.")
+        self.console.note(f"Rows{how if len(shares) > 1 else ''}: {', '.join(sizes)}.")
         return parts
 
     def _ranks(self) -> tuple[Array, str]:
         """The order in which rows go to training, calibration and testing; and that in words."""
         if self.entity is None and self.time in (None, ROW_ORDER):
             if self.time:
-                return np.arange(
-                    len(self.table)
-                ), ", split by time in their order, the last to test"
+                how = ", split by time in their order, the last to test"
+                return np.arange(len(self.table)), how
             return generator(self.seed, "table").permutation(len(self.table)), ""
         time = None if self.time == ROW_ORDER else self.time
         origins = Sample.of(self.table, self.target[0], time, self.entity).origins(self.table)

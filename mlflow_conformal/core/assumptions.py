@@ -50,6 +50,6 @@ def as_table(assumptions: Iterable[Assumption]) -> pd.DataFrame:
 def as_lines(table: pd.DataFrame) -> list[str]:
     """A heading, and a line for each premise."""
     return ["Assumptions:"] + [
-        f"  - {row.premise} ({row.status}{', VIOLATED' * row.violated}): {row.detail}"
+        f"  - {row.premise} ({row.status}{', VIOLATED' if row.violated else ''}): {row.detail}"
         for row in table.itertuples()
     ]

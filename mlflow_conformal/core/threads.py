@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from math import ceil
 from typing import Any, TypeVar
 
+import numpy as np
 from joblib import cpu_count
+
+from mlflow_conformal.core.types import Array
 
 T = TypeVar("T")
 
@@ -31,6 +35,11 @@ def pieces(rows: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, rows)) for start in range(0, max(rows, 1), size)]
 
 
+def spaced(rows: int, most: int) -> Array:
+    """The positions of at most ``most`` rows, at even steps through all of them."""
+    return np.arange(0, rows, max(ceil(rows / most), 1))
+
+
 @cache
 def _cores() -> int:
     return int(cpu_count())
@@ -44,6 +53,6 @@ def across_cores(work: Callable[[slice], T], rows: int, least: int, most: int) -
     threads = min(_cores(), rows // max(least, 1))
     if threads <= 1:
         return [work(piece) for piece in pieces(rows, most)]
-    rounds = -(-rows // (max(most, 1) * threads))
+    rounds = ceil(rows / (max(most, 1) * threads))
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, pieces(rows, -(-rows // (rounds * threads)))))
+        return list(pool.map(work, pieces(rows, ceil(rows / (rounds * threads)))))

@@ -104,7 +104,7 @@ class Feedback(Check):
         waiting = f"{self.waiting:,} of the {count(self.answers, 'recorded answer')} still wait."
         bias = " If labels come only for some kinds of row, coverage on those may mislead."
         found = f"{count(self.matched, 'new label')} matched an answer."
-        return [found, *self._notes, waiting + bias * (self.waiting > 0)]
+        return [found, *self._notes, waiting + bias if self.waiting else waiting]
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         from mlflow_conformal.evaluation import plots
@@ -291,9 +291,8 @@ class _Step:
         if path is not None and match.unmatched.all():
             ledger.state.unmatched.append(path)
         elif match.unmatched.any():
-            if isinstance(
-                live := next(iter(self._judges.values())).calibration_, ConformalCalibration
-            ):
+            live = next(iter(self._judges.values())).calibration_
+            if isinstance(live, ConformalCalibration):
                 live.scorer.targets(labels[Y][match.unmatched])  # Later nobody could correct them.
             rest = to_table(take_rows(labels, match.unmatched))
             ledger.state.unmatched.append(ledger.inbox.store(rest, "unmatched"))

@@ -7,9 +7,7 @@ lists a folder twice, and misses nothing.
 
 import json
 import os
-import re
 import secrets
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,7 +18,7 @@ from mlflow.entities.model_registry import ModelVersion
 
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.flavor.connection import require_reachable
-from mlflow_conformal.lifecycle.journal import fetch, run_beside
+from mlflow_conformal.lifecycle.journal import fetch, run_beside, stated_size, store
 from mlflow_conformal.lifecycle.lease import exclusively
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part, retried
 from mlflow_conformal.lifecycle.tags import tag_key
@@ -98,14 +96,10 @@ class Inbox:
             self.set_tag(_KEY + key_part(",".join(key)), json.dumps(list(key)))
 
     def store(self, table: pa.Table, folder: str) -> str:
-        """Add a Parquet file, whose name says how large it is when whole. Gives its path."""
+        """Add a Parquet file. Gives its path."""
         pq.write_table(table, content := pa.BufferOutputStream(), compression="zstd")
-        buffer = content.getvalue()
-        with tempfile.TemporaryDirectory() as local:
-            file = Path(local, f"{secrets.token_hex(8)}.{buffer.size}b.parquet")
-            file.write_bytes(buffer)
-            self.client.log_artifact(self.run_id, str(file), folder)
-        return f"{folder}/{file.name}"
+        stem = secrets.token_hex(8)
+        return store(self.client, self.run_id, folder, stem, "parquet", bytes(content.getvalue()))
 
     def read(self, path: str, columns: Sequence[str] | None = None) -> pa.Table:
         """A Parquet file, or those of some columns that it has."""
@@ -137,6 +131,5 @@ class Inbox:
             file.path
             for files in listed
             for file in files
-            if (size := re.search(r"\.(\d+)b\.parquet$", file.path))
-            and file.file_size in (None, int(size[1]))
+            if (size := stated_size(file.path)) and file.file_size in (None, size)
         ], end

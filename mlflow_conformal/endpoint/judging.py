@@ -70,8 +70,7 @@ class RecordedReport(Report):
         """Its losses, in which a row is known by its outcome."""
         found = Evidence.of(self.evaluation)
         table = found.table.assign(keys=found.table["prints"])
-        for (
-            name
-        ) in self.evaluation.requested:  # Rows of calls without that grouping are in no group.
+        # Rows of calls without that grouping are in no group.
+        for name in self.evaluation.requested:
             table[f"group/{name}"] = table[f"group/{name}"].mask(lambda own: own == _NOT_GIVEN)
         return Evidence(table, replace(found.terms, batch_id=batch_id))

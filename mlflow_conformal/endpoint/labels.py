@@ -1,6 +1,7 @@
 """A table of labels, as a record that can be matched, and kept if nothing matches yet."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -59,7 +60,7 @@ def read_labels(
     record = {
         Y: calibration.aligned(rows),
         OUTCOME: key_hashes(texts),
-        NAME: np.asarray(np.add.reduce([one + " " * (len(key) > 1) for one in texts.values()])),
+        NAME: reduce(lambda names, more: names + " " + more, texts.values()),
         LABELLED_AT: np.full(len(rows), now, "M8[ns]"),
         INDEPENDENT: np.full(len(rows), sample.independent),
     }

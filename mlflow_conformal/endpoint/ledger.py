@@ -24,6 +24,7 @@ from mlflow_conformal.endpoint.inbox import Inbox
 from mlflow_conformal.endpoint.index import Index
 from mlflow_conformal.endpoint.records import ANSWER_ID, VERSION, joined, key_hashes, to_record
 from mlflow_conformal.endpoint.spool import ROWS_A_FILE
+from mlflow_conformal.lifecycle.journal import stated_size
 from mlflow_conformal.lifecycle.lease import exclusively
 from mlflow_conformal.lifecycle.runs import PREFIX
 
@@ -120,7 +121,7 @@ class Ledger:
         """Enter the answers that were delivered since the last step. Gives their number."""
         paths, self.state.folder = self.inbox.collect(self.state.folder)
         keys, before = [[ANSWER_ID], *self.inbox.keys()], self.state.answers
-        small = [path for path in paths if int(path.split(".")[-2][:-1]) < _SMALL_BYTES]
+        small = [path for path in paths if (stated_size(path) or 0) < _SMALL_BYTES]
         large = sorted(set(paths) - set(small))
         names = list({name for key in keys for name in key})
         for piece in pieces(len(large), 3 * _DOWNLOADS):

@@ -152,7 +152,7 @@ def renew(
         result = replace(result, outcome=outcome, reasons=reasons, report=replay.report)
         result = replace(result, evidence=replay.report.evidence())
         if not due or dry_run:
-            return replace(result, reasons=reasons + ["This was a dry run."] * due)
+            return replace(result, reasons=[*reasons, "This was a dry run."] if due else reasons)
         return _log_and_move(result, replay, ledger, model, live)
 
 
@@ -212,7 +212,8 @@ def _decide(
         f"{count(rows, 'labelled answer')}; {suffix(1 - claim.bound)}% is promised."
     ]
     # No stream can foresee a change. What counts is that it has caught up since.
-    stretches = [whole] + [whole.without(whole.table.index < rows // 2)] * (rows >= 2 * needed)
+    later = whole.without(whole.table.index < rows // 2)
+    stretches = [whole, later] if rows >= 2 * needed else [whole]
     for evidence in stretches:
         tests = tested_claims(evidence, tolerance)
         faults = tests[tests["refuted"] | tests["overall"] & (tests["rate"] < tests["floor"])]

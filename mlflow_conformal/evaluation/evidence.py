@@ -16,6 +16,7 @@ from mlflow_conformal.core.types import Array
 from mlflow_conformal.evaluation.observation import Evaluation
 from mlflow_conformal.evaluation.premises import errors_of, found_origins
 from mlflow_conformal.evaluation.repeats import Hashes, repeats
+from mlflow_conformal.evaluation.units import Units, units_of
 from mlflow_conformal.evaluation.validity import ALL, everyone
 from mlflow_conformal.premises.dependence import copies, sorted_by_label
 
@@ -67,7 +68,7 @@ class Evidence:
         sample = evaluation.sample
         origins = found_origins(evaluation)
         y = evaluation.targets
-        declared = [*sample.given, *["independent"] * sample.independent]
+        declared = [*sample.given, *(["independent"] if sample.independent else [])]
         prints, times = evaluation.fingerprints, np.zeros(len(y), np.uint64)
         columns = {f"error/{n}": one.astype("f4") for n, one in enumerate(errors_of(evaluation))}
         if origins.entity is not None:
@@ -119,6 +120,11 @@ class Evidence:
     def errors(self) -> Array:
         """Series in which dependence would show, of shape ``(series, rows)``."""
         return np.array([self.table[name] for name in self.table if name.startswith("error/")])
+
+    @property
+    def units(self) -> Units:
+        """The parts of these rows that are independent of each other."""
+        return units_of(self.table, self.terms.declared, self.errors)
 
     @property
     def hashes(self) -> Hashes:

@@ -19,7 +19,6 @@ from mlflow_conformal.evaluation.grouping import GroupsLike
 from mlflow_conformal.evaluation.observation import Evaluation, observe, or_usual
 from mlflow_conformal.evaluation.premises import refuse_seen_rows
 from mlflow_conformal.evaluation.report import Report
-from mlflow_conformal.evaluation.units import units_of
 from mlflow_conformal.evaluation.validity import (
     ALL,
     SIGNIFICANCE,
@@ -84,7 +83,7 @@ def tested_claims(
     ``shown`` says that its rate is at least ``floor``. A test that is ``required`` must show that.
     ``refuted`` is corrected for the number of tests (Bonferroni).
     """
-    units, parts = units_of(evidence.table, evidence.terms.declared, evidence.errors), []
+    units, parts = evidence.units, []
     significance = _significance(look)
     for claim, grouping, groups in evidence.claims():
         test = ClaimTest(claim, groups, units)
@@ -196,13 +195,14 @@ def _listed(tests: pd.DataFrame, ending: Callable[["pd.Series[Any]"], str]) -> l
     """A sentence on each of the first few tests."""
     sentences = []
     for _, one in tests.head(_MOST_REASONS).iterrows():
-        worth = f" (worth {one.rows:,.0f} independent ones)" * (one.rows < 0.9 * one.counted)
+        worth = f" (worth {one.rows:,.0f} independent ones)" if one.rows < 0.9 * one.counted else ""
         figure = (
             f"is {one.rate:.1%} on {count(one.counted)}{worth}" if one.counted else "has no rows"
         )
         sentences.append(f"{one.subject} {figure}{ending(one)}")
-    more = len(tests) - _MOST_REASONS
-    return sentences + [f"The same holds in {count(more, 'more group')}."] * (more > 0)
+    if (more := len(tests) - _MOST_REASONS) > 0:
+        sentences.append(f"The same holds in {count(more, 'more group')}.")
+    return sentences
 
 
 def _looks(attempts: Sequence[Evidence]) -> int:
@@ -312,7 +312,7 @@ def _vacuous_faults(evaluation: Evaluation, most: float) -> list[str]:
 
 def clearly_positive(differences: Array, evidence: Evidence) -> bool:
     """Whether a paired test, by the units of the ``evidence``, puts their mean above 0."""
-    units = units_of(evidence.table, evidence.terms.declared, evidence.errors)
+    units = evidence.units
     totals = np.bincount(units.codes, differences[evidence.table.index])
     error = totals.std(ddof=1) / np.sqrt(len(totals)) if len(totals) > 1 else np.inf
     return bool(totals.mean() > special.stdtrit(max(len(totals) - 1, 1), 1 - SIGNIFICANCE) * error)

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.drawing import BLUE, GREY, RED, label_text, percent
 from mlflow_conformal.core.errors import spelled_out
+from mlflow_conformal.core.threads import spaced
 from mlflow_conformal.evaluation.metrics import key_of
 from mlflow_conformal.evaluation.observation import Evaluation
 from mlflow_conformal.evaluation.validity import (
@@ -71,14 +72,13 @@ def _groups(evaluation: Evaluation, ax: Axes) -> None:
     right, rows, p = np.hstack(parts)
     present = np.flatnonzero(rows)
     shown = present[np.argsort(p[present], kind="stable")[:_MOST_GROUPS]]
-    shown = shown[
-        np.lexsort([right[shown] / rows[shown], shown > 0])
-    ]  # All rows, then worst first.
+    # All rows, and then the worst first.
+    shown = shown[np.lexsort([right[shown] / rows[shown], shown > 0])]
     right = right[shown]
     rows = rows[shown]
     places = -np.arange(len(shown))
     what = claim.words.capitalize()
-    few = f" ({len(shown)} worst of {len(present):,})" * (len(shown) < len(present))
+    few = f" ({len(shown)} worst of {len(present):,})" if len(shown) < len(present) else ""
     ax.set(title=f"{what} by group{few}", xlabel=f"{what}, with its 90% interval")
     colours = np.where(p[shown] < SIGNIFICANCE / max(len(present), 1), RED, BLUE).tolist()
     ax.hlines(places, lower_bound(right, rows), upper_bound(right, rows), colours)
@@ -106,9 +106,8 @@ def _sizes(evaluation: Evaluation, ax: Axes) -> None:
     size = evaluation.outcomes.size
     assert size
     finite, what = size.values[np.isfinite(size.values)], size.title or size.words
-    note = f" ({len(evaluation) - len(finite):,} unbounded not shown)" * (
-        len(finite) < len(evaluation)
-    )
+    unbounded = len(evaluation) - len(finite)
+    note = f" ({unbounded:,} unbounded not shown)" if unbounded else ""
     ax.set(title=f"{what} at {suffix(evaluation.level)}%{note}", xlabel=what, ylabel="Rows")
     if finite.dtype.kind != "f":
         ax.bar(*np.unique(finite, return_counts=True), color=BLUE)
@@ -147,10 +146,9 @@ def timeline(history: pd.DataFrame, name: str, level: float, ax: Axes) -> Axes:
     rows, rates, alarms = (history[one].to_numpy() for one in ("rows", "coverage", "alarm"))
     judged = history["judged"].to_numpy()
     # Batches of one day, as after a replay, would pile up on one date.
-    dated = history["end"].notna().all() and np.ptp(history["end"].to_numpy()) >= np.timedelta64(
-        1, "D"
-    )
-    x = history["end"].to_numpy() if dated else rows.cumsum()
+    ends = history["end"]
+    dated = ends.notna().all() and ends.max() - ends.min() >= pd.Timedelta(days=1)
+    x = ends.to_numpy() if dated else rows.cumsum()
     ax.set(title=f"{what} over time", xlabel="Last date of the batch" if dated else "Rows checked")
     few = len(history) <= _MOST_BARS
     ax.set(ylabel=f"{what} of each batch")
@@ -169,7 +167,7 @@ def timeline(history: pd.DataFrame, name: str, level: float, ax: Axes) -> Axes:
     for at in changes:
         ax.axvline(x[at], color=GREY, lw=0.6, alpha=0.6, zorder=0)
     if len(changes):
-        starts = np.append(0, changes)[:: -(-len(changes) // 8)]
+        starts = np.append(0, changes)[spaced(len(changes) + 1, 9)]
         top = ax.secondary_xaxis("top")
         top.set_xticks(
             date2num(x[starts]) if dated else x[starts],  # type: ignore[no-untyped-call]
@@ -181,9 +179,9 @@ def timeline(history: pd.DataFrame, name: str, level: float, ax: Axes) -> Axes:
         margin = max(np.ptp(x) / 20, np.timedelta64(1, "D"))
         ax.set_xlim(x.min() - margin, x.max() + margin)
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
-    elif history["batch"].notna().all() and history["end"].isna().any():
-        shown = slice(None, None, -(-len(x) // 12))
-        names = [label_text(name) for name in history["batch"][shown]]
+    elif history["batch"].notna().all() and ends.isna().any():
+        shown = spaced(len(x), 12)
+        names = [label_text(name) for name in history["batch"].iloc[shown]]
         ax.set_xticks(x[shown], names, rotation=30, ha="right", fontsize=8)
         ax.set(xlabel="Batch")
     ax.yaxis.set_major_formatter(percent)

@@ -9,6 +9,7 @@ from scipy import special
 
 from mlflow_conformal.core.assumptions import Assumption
 from mlflow_conformal.core.errors import SeenRowsError
+from mlflow_conformal.core.threads import spaced
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.evaluation.observation import Evaluation
 from mlflow_conformal.inputs.fingerprints import BY_CHANCE, with_column
@@ -64,7 +65,7 @@ def _repeats_scores(evaluation: Evaluation) -> bool:
     old, p_values = evaluation.predictor.calibration_.main_scores(), evaluation.outcomes.p_values
     if old is None or len(old) < 20 or p_values is None or p_values.scores is None:
         return False
-    old, new = np.sort(old), p_values.scores[:: -(-len(evaluation) // _MOST_SCORES)]
+    old, new = np.sort(old), p_values.scores[spaced(len(evaluation), _MOST_SCORES)]
     above = np.clip(np.searchsorted(old, new), 1, len(old) - 1)
 
     def near(low: Array, score: Array, high: Array) -> Array:

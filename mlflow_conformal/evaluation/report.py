@@ -11,6 +11,7 @@ from mlflow_conformal.core.assumptions import as_lines, as_table
 from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.contracts import Request
 from mlflow_conformal.core.errors import ConformalError, count, spelled_out, suggestion
+from mlflow_conformal.core.threads import spaced
 from mlflow_conformal.core.types import PerRow, Seed, TableLike
 from mlflow_conformal.evaluation import diagnostics, metrics
 from mlflow_conformal.evaluation.display import Displayed
@@ -50,7 +51,7 @@ class Report(Displayed):
         self.evaluation, self.predictor = evaluation, evaluation.predictor
         self.metrics: dict[str, float] = metrics.overall(evaluation)
         data = evaluation.sample.rows.preview().data
-        self._examples = take(data, np.arange(0, data.shape[0], -(-data.shape[0] // _EXAMPLES)))
+        self._examples = take(data, spaced(data.shape[0], _EXAMPLES))
 
     def __len__(self) -> int:
         return len(self.evaluation)
@@ -177,12 +178,13 @@ class Report(Displayed):
     def _is_telling(self, key: str, ends: list[str]) -> bool:
         """Whether a metric is defined, repeats no other, and counts something that happened."""
         value, evaluation = self.metrics[key], self.evaluation
+        unstratified = key.removeprefix("size_stratified_")
         of_groups = key.startswith("worst_group_") or key.endswith(tuple(f"_gap{e}" for e in ends))
         return not (
             np.isnan(value)
             or (value == 0 and "_rate_" in key)
             or (of_groups and not evaluation.groupings)
-            or (key.startswith("size_stratified_") and value == self.metrics.get(key[16:]))
+            or (key != unstratified and value == self.metrics.get(unstratified))
             or any(one.root and one.name == key for one in evaluation.outcomes.averaged)
         )
 

@@ -33,10 +33,18 @@ def require_server() -> None:
     require_reachable(*uris)
 
 
+def server_address(uri: str) -> str | None:
+    """An HTTP server's URL without any password, so that it can be shown; None for other stores."""
+    parts = urlsplit(uri)
+    if parts.scheme not in ("http", "https"):
+        return None
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
 def require_reachable(*uris: str) -> None:
     """Raise if a URI is an HTTP server that accepts no connection."""
     for uri in uris:
-        if (address := urlsplit(uri)).scheme not in ("http", "https"):
+        if (address := server_address(uri)) is None:
             continue
         try:
             # A server that fails this handshake is up; MLflow may hold the certificates for it.
@@ -48,8 +56,7 @@ def require_reachable(*uris: str) -> None:
                     stream=True,
                 ).close()
         except requests.RequestException as error:
-            host = address.netloc.rpartition("@")[2]  # Never echo a password.
             raise ConformalError(
-                f"Cannot reach the MLflow server at {address.scheme}://{host} "
+                f"Cannot reach the MLflow server at {address} "
                 f"({type(error).__name__}). Start it, or correct MLFLOW_TRACKING_URI."
             ) from None

@@ -124,9 +124,8 @@ def metadata_of(uri: str) -> Model:
 def _metadata(folder: Path, uri: str) -> Model:
     if not (folder / "MLmodel").is_file():
         raise ConformalError(f"{uri} is not an MLflow model: its MLmodel file is missing.")
-    with as_conformal_error(
-        f"Reading the MLmodel file of {uri}"
-    ):  # Model.load takes a path for a URI.
+    # Model.load would take the path for a URI.
+    with as_conformal_error(f"Reading the MLmodel file of {uri}"):
         metadata = Model.from_dict(yaml.safe_load((folder / "MLmodel").read_bytes()))
     if FLAVOR_NAME not in metadata.flavors:
         raise NotConformalError(f"{uri} is not a conformal model. Calibrate it first.")

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from mlflow_conformal.core.categories import spell
 from mlflow_conformal.core.checks import as_vector, generator
@@ -20,7 +19,7 @@ from mlflow_conformal.core.errors import (
 from mlflow_conformal.core.records import concatenate
 from mlflow_conformal.core.types import Array, PerRow, TableLike
 from mlflow_conformal.inputs.fingerprints import with_column
-from mlflow_conformal.inputs.table import as_data, column_of, take
+from mlflow_conformal.inputs.table import as_data, as_dense, column_of, take
 from mlflow_conformal.inputs.times import SESSION_ZONES
 
 R = TypeVar("R")
@@ -70,7 +69,7 @@ def _with_targets(data: TableLike, source: pd.DataFrame, names: list[Any]) -> "L
 
 def _as_matrix(y: Any, rows: int) -> Array:
     with as_conformal_error("Reading y"):
-        matrix = np.asarray(y.toarray() if sparse.issparse(y) else y)
+        matrix = np.asarray(as_dense(y))
     if len(matrix) != rows:
         raise ConformalError(f"y has {count(len(matrix))}, and X has {rows:,}.")
     return matrix

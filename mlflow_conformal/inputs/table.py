@@ -47,6 +47,11 @@ def _unboxed(column: TableLike) -> TableLike:
     return column
 
 
+def as_dense(data: TableLike) -> TableLike:
+    """A sparse matrix as an array. Anything else stays as it is."""
+    return data.toarray() if sparse.issparse(data) else data
+
+
 def take(data: TableLike, rows: Array | slice) -> TableLike:
     """Some rows of a frame, array or sparse matrix, by position."""
     return data.iloc[rows] if isinstance(data, pd.DataFrame) else data[rows]
@@ -137,10 +142,8 @@ class Schema(Part, kind="schema"):
         data = as_data(X)
         if self.columns is None:
             return Table(self._array(data), self)
-        if sparse.issparse(data):
-            data = data.toarray()
         if not isinstance(data, pd.DataFrame):
-            return Table(self._rows(data), self)
+            return Table(self._rows(as_dense(data)), self)
         table = Table(self._frame(data), self)
         for name, zone in data.attrs.get(SESSION_ZONES, {}).items():
             kind = self.types.get(name)

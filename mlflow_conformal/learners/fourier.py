@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from mlflow_conformal.core.parts import Part
-from mlflow_conformal.core.threads import pieces
+from mlflow_conformal.core.threads import pieces, spaced
 from mlflow_conformal.core.types import Array
 
 _WAVES = (200, 200, 200, 800)
@@ -36,7 +36,7 @@ class Inputs(Part, kind="fourier_inputs"):
         """Learn the ranges and the components."""
         from sklearn.utils.extmath import randomized_svd
 
-        some = X[:: -(-len(X) // _PIECE_ROWS)] if X.shape[1] > _MOST_DIRECTIONS else X
+        some = X[spaced(len(X), _PIECE_ROWS)] if X.shape[1] > _MOST_DIRECTIONS else X
         spread = some.std(axis=0, dtype=float)
         factor = np.divide(1 / _SOFT, spread, where=spread > 1e-9, out=np.zeros(len(spread)))
         whole = cls(X.min(axis=0), X.max(axis=0), X.mean(axis=0, dtype=float), factor)

@@ -106,4 +106,4 @@ def _add_format_1(monitor: Monitor, journal: Journal, entries: list[Entry], erro
         monitor.history[name] = monitor.history[name]._replace(
             evidence=float(evidence[end - 1]), alarm=bool(alarms[end - 1]), batch=name[17:] or None
         )
-    monitor.alarms = [subject("coverage", ALL, ALL)] * bool(alarms[-1])
+    monitor.alarms = [subject("coverage", ALL, ALL)] if alarms[-1] else []

@@ -9,11 +9,10 @@ import zlib
 from collections.abc import Iterable
 
 import mlflow
-from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.core.errors import printable
-from mlflow_conformal.lifecycle.standing import ALARM, Standing
+from mlflow_conformal.lifecycle.standing import Standing, alarms_first, holders_of
 from mlflow_conformal.predictors.base import Predictor
 
 _COMMENT = re.compile(r"\[//\]: # \(mlflow-conformal wrote the lines ([0-9a-f ]*)\)")
@@ -42,30 +41,17 @@ def with_lead(description: str | None, paragraphs: list[str]) -> str:
     return own
 
 
-def _facts(standing: Standing) -> list[str]:
-    return [
-        f"**{one.heading}.** {as_text(one.text)}" + f" [Evidence]({one.link})" * bool(one.link)
-        for one in standing.facts
-    ]
+def _paragraphs(standing: Standing) -> list[str]:
+    paragraphs = [f"**{as_text(standing.headline)}**"]
+    for heading, text, link in standing.facts:
+        evidence = f" [Evidence]({link})" if link else ""
+        paragraphs.append(f"**{heading}.** {as_text(text)}{evidence}")
+    return paragraphs
 
 
-def _aliases(version: ModelVersion) -> str:
-    return ", ".join(f"@{alias}" for alias in sorted(version.aliases))
-
-
-def _of_version(standing: Standing) -> list[str]:
-    aliases = _aliases(standing.version)
-    lead = f"**{as_text(standing.headline)}**" + f" It is live as {as_text(aliases)}." * bool(
-        aliases
-    )
-    return [lead, *_facts(standing)]
-
-
-def _of_model(standings: list[Standing]) -> list[str]:
-    paragraphs = []
-    for one in sorted(standings, key=lambda one: one.state != ALARM)[:_MOST_ALIASES]:
-        paragraphs += [f"**{as_text(f'{one.headline} It is live as {_aliases(one.version)}.')}**"]
-        paragraphs += _facts(one)
+def _of_model(live: Iterable[Standing]) -> list[str]:
+    shown = alarms_first(live)[:_MOST_ALIASES]
+    paragraphs = [paragraph for one in shown for paragraph in _paragraphs(one)]
     return paragraphs or ["**No version is live.** Promote one to give it an alias."]
 
 
@@ -74,24 +60,23 @@ def refresh(name: str, versions: Iterable[object], predictor: Predictor | None =
     client = mlflow.MlflowClient()
     numbers = [str(one) for one in versions if one is not None]
     known = dict(zip(numbers, [predictor], strict=False))
-
-    def read() -> tuple[list[str], dict[str, ModelVersion]]:
-        live = [*dict.fromkeys(map(str, client.get_registered_model(name).aliases.values()))]
-        return live, {n: client.get_model_version(name, n) for n in {*numbers, *live}}
-
+    written = None
     try:
-        written = None
         # Another process may write an older state over ours, unless each looks again afterwards.
         for _ in range(_ATTEMPTS):
-            live, found = read()
-            if written == (state := {n: (one.tags, one.aliases) for n, one in found.items()}):
+            live = holders_of(client.get_registered_model(name))
+            found = live | {n: client.get_model_version(name, n) for n in numbers if n not in live}
+            state = {n: (version.tags, version.aliases) for n, version in found.items()}
+            if state == written:
                 return
-            every = {n: Standing(version, known.get(n)) for n, version in found.items()}
-            for number in (n for n in numbers if every[n].predictor is not None):
-                text = with_lead(found[number].description, _of_version(every[number]))
-                client.update_model_version(name, number, text)
-            lead, written = _of_model([every[n] for n in live]), state
+            standings = {n: Standing(version, known.get(n)) for n, version in found.items()}
+            for number in numbers:
+                if standings[number].predictor is not None:
+                    text = with_lead(found[number].description, _paragraphs(standings[number]))
+                    client.update_model_version(name, number, text)
+            lead = _of_model(standings[number] for number in live)
             text = with_lead(client.get_registered_model(name).description, lead)
             client.update_registered_model(name, text)
+            written = state
     except MlflowException as error:
         warnings.warn(f"The description of {name!r} may be out of date: {error}", stacklevel=3)

@@ -32,6 +32,23 @@ def fetch(root: str, path: str) -> bytes:
         return Path(copy).read_bytes()
 
 
+def store(
+    client: mlflow.MlflowClient, run_id: str, folder: str, stem: str, extension: str, content: bytes
+) -> str:
+    """Add a file whose name states its size, so that a partial copy shows. Gives its path."""
+    with tempfile.TemporaryDirectory() as local:
+        file = Path(local, f"{stem}.{len(content)}b.{extension}")
+        file.write_bytes(content)
+        client.log_artifact(run_id, str(file), folder)
+    return f"{folder}/{file.name}"
+
+
+def stated_size(path: str) -> int | None:
+    """The bytes that `store` meant a file to have; format 1 does not say."""
+    found = re.search(r"\.(\d+)b\.\w+$", path)
+    return int(found[1]) if found else None
+
+
 def run_beside(version: ModelVersion, name: str, tags: dict[str, str]) -> str:
     """The id of a new, finished run, in the version's own experiment if that is still there."""
     client = mlflow.MlflowClient()
@@ -57,9 +74,8 @@ class Entry(NamedTuple):
 
     @property
     def size(self) -> int | None:
-        """The bytes that its writer meant it to have; format 1 does not say."""
-        found = re.search(r"\.(\d+)b\.\w+$", self.path)
-        return int(found[1]) if found else None
+        """The bytes that its name states."""
+        return stated_size(self.path)
 
 
 class Journal:
@@ -126,11 +142,8 @@ class Journal:
 
     def add(self, folder: str, number: int, name: str, extension: str, content: bytes) -> Entry:
         """Store a file, which sorts by its ``number`` and then by its time."""
-        with tempfile.TemporaryDirectory() as local:
-            file = Path(local, f"{number:06d}-{time_ns()}-{name}.{len(content)}b.{extension}")
-            file.write_bytes(content)
-            self._client.log_artifact(self.run_ids[0], str(file), folder)
-        return Entry(f"{folder}/{file.name}", self.run_ids[0])
+        stem, run_id = f"{number:06d}-{time_ns()}-{name}", self.run_ids[0]
+        return Entry(store(self._client, run_id, folder, stem, extension, content), run_id)
 
     def params(self, entry: Entry) -> dict[str, str]:
         """Those that a file's run was started with."""

@@ -137,9 +137,9 @@ class Check(Displayed):
                 "Their categories are unseen or too small."
             )
         if self.alarm:
-            more = len(self.alarms) - _MOST_SUBJECTS
             reasons += [f"{subject} has fallen." for subject in self.alarms[:_MOST_SUBJECTS]]
-            reasons += [f"So it has in {count(more, 'more group')}."] * (more > 0)
+            if (more := len(self.alarms) - _MOST_SUBJECTS) > 0:
+                reasons.append(f"So it has in {count(more, 'more group')}.")
             first = [
                 f"That was first shown after {count(n)}. " for n in rows.cumsum()[own["alarm"]][:1]
             ]

@@ -63,12 +63,16 @@ class Move:
 
     def __str__(self) -> str:
         """As its tag holds it."""
-        return (
+        text = (
             f"{self.time}: {self.action} from version {self.previous or 'none'} to {self.version}"
-            + " (unfinished)" * (not self.done)
-            + f"; evidence in run {self.run_id}" * bool(self.run_id)
-            + f"; rollbacks go to {', '.join(self.trail[::-1])}" * bool(self.trail)
         )
+        if not self.done:
+            text += " (unfinished)"
+        if self.run_id:
+            text += f"; evidence in run {self.run_id}"
+        if self.trail:
+            text += f"; rollbacks go to {', '.join(self.trail[::-1])}"
+        return text
 
 
 def _read(text: str) -> Move:

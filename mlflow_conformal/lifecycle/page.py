@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from html import escape
 from io import BytesIO
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import urlsplit
 
 import mlflow
 import pandas as pd
 
+from mlflow_conformal.flavor.connection import server_address
 from mlflow_conformal.lifecycle.standing import ALARM, FAILED, NO_ALARM, Fact, when
 
 if TYPE_CHECKING:
@@ -69,12 +69,10 @@ def _section(section: Section) -> str:
 
 def _link(path: str | None) -> str:
     """Only a tracking server has pages to link to."""
-    server = urlsplit(mlflow.get_tracking_uri())
-    if path is None or server.scheme not in ("http", "https"):
+    server = server_address(mlflow.get_tracking_uri())
+    if path is None or server is None:
         return ""
-    host = server.netloc.rpartition("@")[2]  # Never write a password.
-    url = f"{server.scheme}://{host}{server.path.rstrip('/')}/{path}"
-    return f' <a href="{escape(url)}" target="_top">Evidence</a>'
+    return f' <a href="{escape(server)}/{escape(path)}" target="_top">Evidence</a>'
 
 
 def _image(draw: "Callable[[Axes], object]") -> str:

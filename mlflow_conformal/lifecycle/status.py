@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,19 @@ from mlflow.entities.model_registry import RegisteredModel
 from mlflow_conformal.core.errors import as_conformal_error
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.metrics import worst_first
-from mlflow_conformal.evaluation.units import units_of
 from mlflow_conformal.lifecycle import descriptions
 from mlflow_conformal.lifecycle.moves import moved_aliases, moves_of
 from mlflow_conformal.lifecycle.page import Section, as_page
-from mlflow_conformal.lifecycle.standing import ALARM, Fact, Standing, link_to, when
+from mlflow_conformal.lifecycle.standing import (
+    ALARM,
+    LIVE_AS,
+    Fact,
+    Standing,
+    alarms_first,
+    holders_of,
+    link_to,
+    when,
+)
 from mlflow_conformal.lifecycle.tags import tag
 from mlflow_conformal.lifecycle.versions import registered_model, unless_missing
 
@@ -28,6 +37,7 @@ if TYPE_CHECKING:
 PAGE, _VERSIONS_LOGGED = "status.html", 6
 _MOST_VERSIONS, _MOST_DECISIONS, _MOST_GROUPS = 60, 10, 10
 _VERBS = {"promote": "Promoted", "renew": "Renewed as", "rollback": "Rolled back to"}
+_Decision = tuple[pd.Timestamp, str, str | None]  # Its time to the second, its words and its run.
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,44 +99,41 @@ class Status(Displayed):
     @cached_property
     def decisions(self) -> pd.DataFrame:
         """The latest moves and refusals by the gate: ``time``, ``decision``, ``run_id``."""
-        rows = [
-            (
-                when(move.time),
-                f"{_VERBS[move.action]} version {move.version} (@{alias}"
-                + (f", which was on {move.previous})." if move.previous else ")."),
-                move.run_id,
-                move.time,
-            )
-            for alias in dict.fromkeys([*self._holders, *moved_aliases(self._model)])
-            for move in moves_of(self._model, alias)
-        ]
+        latest = sorted([*self._moves(), *self._refusals()], key=itemgetter(0))[::-1]
+        rows = [(when(time), *rest) for time, *rest in latest[:_MOST_DECISIONS]]
+        return pd.DataFrame(rows, columns=["time", "decision", "run_id"], dtype=object)
+
+    def _moves(self) -> Iterator[_Decision]:
+        for alias in dict.fromkeys([*self._holders, *moved_aliases(self._model)]):
+            for move in moves_of(self._model, alias):
+                before = f", which was on {move.previous}" if move.previous else ""
+                text = f"{_VERBS[move.action]} version {move.version} (@{alias}{before})."
+                yield pd.Timestamp(move.time), text, move.run_id
+
+    def _refusals(self) -> Iterator[_Decision]:
         for version in (one.version for one in self._recent):
             if tag(version, "gate") not in (None, "pass"):
-                time = (
-                    link_to(run_id := tag(version, "gate.run_id"))[1] or version.creation_timestamp
-                )
+                run_id = tag(version, "gate.run_id")
+                milliseconds = link_to(run_id)[1] or version.creation_timestamp
                 text = f"Did not promote version {version.version}. {tag(version, 'gate.reasons')}"
-                rows.append((when(time), text, run_id, pd.Timestamp(time, unit="ms").isoformat()))
-        rows.sort(key=lambda row: row[3][:19])
-        table = pd.DataFrame(
-            [row[:3] for row in rows[::-1]], None, ["time", "decision", "run_id"], object
-        )
-        return table.head(_MOST_DECISIONS)
+                yield pd.Timestamp(milliseconds // 1000, unit="s", tz="UTC"), text, run_id
 
-    def _leads(self) -> Iterator[tuple[str, Standing]]:
-        """A headline for each live version, alarms first."""
-        distinct = {one.version.version: one for one in self._holders.values()}.values()
-        for one in sorted(distinct, key=lambda one: one.state != ALARM):
-            aliases = " and ".join(f"{self.name}@{alias}" for alias in sorted(one.version.aliases))
-            yield f"{one.headline} It is live as {aliases}.", one
+    @cached_property
+    def _live(self) -> list[Standing]:
+        return alarms_first(set(self._holders.values()))
 
     def blocks(self) -> list[str | pd.DataFrame]:
         lines: list[str | pd.DataFrame] = []
-        for headline, one in self._leads():
-            lines += [headline, *(f"  - {fact.heading}: {fact.text}" for fact in one.facts)]
-        lines = lines or [f"No version of {self.name} is live. Promote one to give it an alias."]
-        decisions = [f"  - {row.time}: {row.decision}" for row in self.decisions[:5].itertuples()]
-        return lines + ["Latest decisions:", *decisions] * bool(decisions)
+        for one in self._live:
+            lines += [one.headline, *(f"  - {fact.heading}: {fact.text}" for fact in one.facts)]
+        if not lines:
+            lines.append(f"No version of {self.name} is live. Promote one to give it an alias.")
+        if len(latest := self.decisions.head(5)):
+            lines += [
+                "Latest decisions:",
+                *(f"  - {r.time}: {r.decision}" for r in latest.itertuples()),
+            ]
+        return lines
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw coverage over time, across the versions.
@@ -155,26 +162,28 @@ class Status(Displayed):
             The page, with the promise, its assumptions, coverage over time, the weakest groups
             and the decisions.
         """
-        leads, sections = list(self._leads()), list[Section]()
+        sections = [Section(one.headline, one.facts, state=one.state) for one in self._live]
+        sections = sections or [Section("No version is live.")]
         if len(self.history):
             sections.append(Section("Over time", figure=self.plot))
-        for _, one in leads:
-            whose = f" of version {one.version.version}" * (len(leads) > 1)
-            if (evidence := one.evidence()) and one.predictor:
-                units = units_of(evidence.table, evidence.terms.declared, evidence.errors)
-                table = worst_first(evidence.claims(), one.predictor.calibration_.title, units)[
-                    :_MOST_GROUPS
-                ]
-                sections += [Section(f"Weakest groups{whose}", table=table)] * bool(len(table))
-            if one.predictor is not None:
-                premises = list(map(_premise, one.predictor.assumptions.itertuples()))
-                sections.append(Section(f"What the promise{whose} assumes", premises))
-        decisions = [
-            Fact(r.time, r.decision, link_to(r.run_id)[0]) for r in self.decisions.itertuples()
-        ]
-        sections += [Section("Decisions", decisions)] * bool(decisions)
-        states = [Section(text, one.facts, state=one.state) for text, one in leads]
-        return as_page(self.name, (states or [Section("No version is live.")]) + sections)
+        for one in self._live:
+            whose = f" of version {one.version.version}" if len(self._live) > 1 else ""
+            sections += _groups_and_premises(one, whose)
+        decisions = self.decisions.itertuples()
+        if facts := [Fact(one.time, one.decision, link_to(one.run_id)[0]) for one in decisions]:
+            sections.append(Section("Decisions", facts))
+        return as_page(self.name, sections)
+
+
+def _groups_and_premises(standing: Standing, whose: str) -> Iterator[Section]:
+    if (predictor := standing.predictor) is None:
+        return
+    if evidence := standing.evidence:
+        groups = worst_first(evidence.claims(), predictor.calibration_.title, evidence.units)
+        if len(groups):
+            yield Section(f"Weakest groups{whose}", table=groups.head(_MOST_GROUPS))
+    premises = [_premise(row) for row in predictor.assumptions.itertuples()]
+    yield Section(f"What the promise{whose} assumes", premises)
 
 
 def _premise(row: Any) -> Fact:
@@ -207,31 +216,28 @@ def status(name: str, html: str | os.PathLike[str] | None = None) -> Status:
     True
     """
     model = registered_model(name.removeprefix("models:/").partition("@")[0])
-    client = mlflow.MlflowClient()
-    numbers = {alias: str(number) for alias, number in sorted(model.aliases.items())}
-    standings = {
-        n: Standing(version)
-        for n in set(numbers.values())
-        # MLflow 3.0 keeps the alias of a deleted version.
-        if (version := unless_missing(client.get_model_version, model.name, n))
-    }
-    live = {alias: standings[n] for alias, n in numbers.items() if n in standings}
+    standings = {number: Standing(version) for number, version in holders_of(model).items()}
+    aliases = sorted(model.aliases.items())
+    live = {alias: standings[str(number)] for alias, number in aliases if str(number) in standings}
     result = Status(model.name, model, live)
     if html is not None:
-        page = result.to_html()
-        with as_conformal_error(f"Writing {html}"):
-            Path(html).write_text(page, encoding="utf-8")
-        stale = [
-            one.version
-            for one in result._recent
-            if "It is live as" in (one.version.description or "")
-        ]
-        descriptions.refresh(model.name, [*standings, *(one.version for one in stale)])
-        for one in standings.values():
-            runs = *one.monitor.run_ids, tag(one.version, "gate.run_id"), one.version.run_id
-            if run_id := next((run for run in runs if link_to(run)[0]), None):
-                client.log_text(run_id, page, PAGE)
+        _publish(result, Path(html))
     return result
+
+
+def _publish(result: Status, file: Path) -> None:
+    """Write the page, log it beside each live version's evidence, and update the descriptions."""
+    page = result.to_html()
+    with as_conformal_error(f"Writing {file}"):
+        file.write_text(page, encoding="utf-8")
+    # An alias that was moved by hand has left its old holder's description behind.
+    versions = [one.version for one in result._recent]
+    stale = [one.version for one in versions if one.aliases or LIVE_AS in (one.description or "")]
+    descriptions.refresh(result.name, stale)
+    for one in result._live:
+        runs = *one.monitor.run_ids, tag(one.version, "gate.run_id"), one.version.run_id
+        if run_id := next((run for run in runs if link_to(run)[0]), None):
+            mlflow.MlflowClient().log_text(run_id, page, PAGE)
 
 
 def log_page(name: str, run_id: str) -> None:

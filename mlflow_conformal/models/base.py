@@ -69,10 +69,8 @@ class Model(Part):
     fast: FastPath | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return restore, (
-            type(self),
-            self._state(),
-        )  # The watch holds rows, and objects by identity.
+        # The watch holds rows, and objects by identity.
+        return restore, (type(self), self._state())
 
     def _state(self) -> State:
         self.refuse_changes(thorough=True)

@@ -1,6 +1,7 @@
 """Any features as a dense matrix, for the learners that this package fits itself."""
 
 import zlib
+from contextlib import suppress
 from typing import Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy import sparse
 
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import as_floats
+from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.parts import Part
 from mlflow_conformal.core.types import Array, TableLike
 from mlflow_conformal.inputs.tensors import element_type, stacked
@@ -39,7 +41,10 @@ class Encoder(Part, kind="encoder"):
         elif (frame := _as_frame(features)) is not None:
             for place, (_, column) in enumerate(frame.infer_objects().items()):
                 plain = types.is_numeric_dtype(column) or types.is_datetime64_any_dtype(column)
-                if not plain and not element_type(column):
+                if plain or element_type(column):
+                    continue
+                self.levels_[place] = []
+                with suppress(ConformalError):  # Cells such as lists have no levels to learn from.
                     found = Categories.of(column.to_numpy(dtype=object))
                     common = np.argsort(-found.sizes(), kind="stable")[:_LEVELS]
                     repeated = common[found.sizes()[common] >= _fewest_rows(len(column))]
@@ -82,7 +87,9 @@ class Encoder(Part, kind="encoder"):
             return np.reshape(features, (len(features), int(np.prod(np.shape(features)[1:]))))
         blocks = []
         for place, (name, column) in enumerate(frame.items()):
-            if place in self.levels_:
+            if self.levels_.get(place) == []:
+                blocks.append(np.zeros((len(frame), 0), bool))
+            elif place in self.levels_:
                 found = Categories.of(column.to_numpy(dtype=object))
                 blocks.append(self._hashes(found)[found.codes, None] == self.levels_[place])
             elif types.is_datetime64_any_dtype(column):

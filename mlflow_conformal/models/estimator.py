@@ -38,7 +38,7 @@ from mlflow_conformal.models.libraries import (
     split_pipeline,
     unfitted_copy,
 )
-from mlflow_conformal.models.names import feature_names, matching
+from mlflow_conformal.models.names import feature_names, matching, text_column
 from mlflow_conformal.models.votes import Summary, Votes
 
 _VOTES_A_PIECE = 2_500_000
@@ -109,15 +109,9 @@ class EstimatorModel(Model, kind="estimator_model"):
         present = data.columns.tolist()
         if self.names_:
             return matching(self.names_, present)
-        others = [name for name in present if name not in spare]
         if reads_text(split_pipeline(self.estimator)[0]):
-            texts = [name for name in others if data[name].dtype.kind in "OU"]
-            if len(texts) != 1:
-                raise ConformalError(
-                    f"The {self.describe()} reads one column of text, and the input has "
-                    f"{listing(texts) or 'none'}. Leave out all but the one that it reads (--drop)."
-                )
-            return texts
+            return text_column(data, spare, self.describe())
+        others = [name for name in present if name not in spare]
         return others if len(others) == getattr(self.estimator, "n_features_in_", -1) else present
 
     def _prepare(self) -> None:

@@ -11,6 +11,7 @@ from scipy import sparse
 from mlflow_conformal.core.checks import refuse_rows
 from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.core.types import Estimator, TableLike
+from mlflow_conformal.inputs.table import as_dense
 from mlflow_conformal.models.libraries import plain_name
 from mlflow_conformal.models.votes import Votes
 
@@ -102,7 +103,7 @@ class Forest:
         """Every tree's vote on rows of ``matrix``."""
         from mlflow_conformal.models import kernels
 
-        X = X.toarray() if sparse.issparse(X) else X
+        X = as_dense(X)
         gaps = np.isnan(X)
         complete = not gaps.any()
         if not complete:

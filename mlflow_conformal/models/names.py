@@ -1,9 +1,12 @@
-"""The column names that a fitted model remembers."""
+"""The column names that a fitted model remembers, and the columns that it reads."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import pandas as pd
+
+from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.types import ColumnName, Estimator
 
 
@@ -38,8 +41,25 @@ def _first_reader(model: Estimator) -> Estimator:
     return next((one for one in inner if hasattr(one, "fit")), None)
 
 
-def matching(names: Sequence[str], present: Sequence[ColumnName]) -> list[Any]:
-    """The input's own label for each name. LightGBM writes spaces as underscores."""
-    known = {re.sub(r"\s", "_", str(label)): label for label in present}
+def texts_in(data: pd.DataFrame, spare: Sequence[ColumnName]) -> list[ColumnName]:
+    """The columns of text that serve no other purpose."""
+    return [name for name in data if name not in spare and data[name].dtype.kind in "OU"]
+
+
+def text_column(data: pd.DataFrame, spare: Sequence[ColumnName], model: str) -> list[ColumnName]:
+    """The one such column that a ``model`` of text reads."""
+    if len(texts := texts_in(data, spare)) != 1:
+        raise ConformalError(
+            f"The {model} reads one column of text, and the input has {listing(texts) or 'none'}. "
+            "Leave out all but the one that it reads (--drop)."
+        )
+    return texts
+
+
+def matching(
+    names: Sequence[str], present: Sequence[ColumnName], underscored: str = r"\s"
+) -> list[Any]:
+    """The input's own label for each name. LightGBM and others write some signs as underscores."""
+    known = {re.sub(underscored, "_", str(label)): label for label in present}
     known |= {str(label): label for label in present}
     return [known.get(name, name) for name in names]

@@ -1,7 +1,6 @@
 """A few rows that stand for a table."""
 
-import numpy as np
-
+from mlflow_conformal.core.threads import spaced
 from mlflow_conformal.inputs.table import Table
 
 # Enough rows to tell what a model's output is.
@@ -10,4 +9,4 @@ SAMPLE_ROWS = 256
 
 def evenly_spaced(table: Table, most: int) -> Table:
     """A copy of at most ``most`` rows, from all parts of the table."""
-    return table.take(np.arange(0, len(table), max(-(-len(table) // most), 1)))
+    return table.take(spaced(len(table), most))

@@ -23,12 +23,12 @@ from mlflow_conformal.ranking.distribution import Distribution
 from mlflow_conformal.ranking.split import Level, Placement, Ranking, rank
 from mlflow_conformal.ranking.tracker import STEADY
 
-SHARED_FIELDS = (
-    Field("confidence"),
-    Field("category", str, nullable=True),
+ABOUT_FIELDS = (
+    Field(CATEGORY, str, nullable=True),
     Field("status", str),
     Field("calibration_id", str),
 )
+SHARED_FIELDS = (Field("confidence"), *ABOUT_FIELDS)
 UNSEEN_CATEGORY = "(unseen)"
 _READING = "reading/"
 _STATUSES = np.array(["ok", "unbounded", "unseen_category", "empty"], dtype=object)

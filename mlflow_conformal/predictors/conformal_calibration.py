@@ -133,12 +133,15 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
 
     def promise(self, confidence: Fraction) -> str:
         scores, text = self.scores, self.scorer.sentence(in_words(confidence), self.target, None)
-        own = set(self.scorer.levels(confidence, len(scores.sizes) - 1)) != {confidence}
-        each = (
-            f", in each {self.title(CATEGORY)}" if "mondrian" in self.members.first.signals else ""
+        by_input = "mondrian" in self.members.first.signals
+        text = (
+            f"{text}, in each {self.title(CATEGORY)}."
+            if by_input
+            else f"{text}{self.scorer.scope()}."
         )
-        each = each or self.scorer.scope()
-        return f"{text}{each}.{' Some classes have a level of their own.' * own}"
+        if set(self.scorer.levels(confidence, len(scores.sizes) - 1)) != {confidence}:
+            text += " Some classes have a level of their own."
+        return text
 
     def summary(self, outcomes: Outcomes) -> str:
         [claim, *others] = outcomes.claims
@@ -199,7 +202,7 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
             message += f", and there are {sizes[0]:,.0f}."
         else:
             shown = [f"{names[code]!r} has {sizes[code]:,.0f}" for code in small[:5]]
-            more = f", and {len(small) - 5:,} more fall short" * (len(small) > 5)
+            more = f", and {len(small) - 5:,} more fall short" if len(small) > 5 else ""
             message += f" in each category: {', '.join(shown)}{more}."
         result = " With fewer, an interval is unbounded and a class is in every set."
         warnings.warn(message + result, UnboundedWarning, stacklevel=5)

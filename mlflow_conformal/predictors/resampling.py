@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
@@ -18,7 +17,7 @@ from mlflow_conformal.core.errors import ConformalError, as_conformal_error
 from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array, PerRow, TableLike
-from mlflow_conformal.inputs.table import Table
+from mlflow_conformal.inputs.table import Table, as_dense
 from mlflow_conformal.models.base import Batch
 from mlflow_conformal.models.estimator import EstimatorModel
 from mlflow_conformal.models.sampling import SAMPLE_ROWS, evenly_spaced
@@ -218,10 +217,5 @@ def _transformers_use_labels(model: EstimatorModel, table: Table, y: Array) -> b
     with as_conformal_error("Fitting the Pipeline's transformers"):
         other = make_pipeline(*map(clone, model.head)).fit(model.input(table), labels)
         some = evenly_spaced(table, SAMPLE_ROWS)
-        return digest_of(_dense(other.transform(model.input(some)))) != digest_of(
-            _dense(model.features(some))
-        )
-
-
-def _dense(features: TableLike) -> Array:
-    return np.asarray(features.toarray() if sparse.issparse(features) else features)
+        shuffled, own = other.transform(model.input(some)), model.features(some)
+        return digest_of(np.asarray(as_dense(shuffled))) != digest_of(np.asarray(as_dense(own)))

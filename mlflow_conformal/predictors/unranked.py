@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.core.categories import Categories
-from mlflow_conformal.core.contracts import Answers, Field
+from mlflow_conformal.core.contracts import Answers
 from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array, Codes
 from mlflow_conformal.inputs.table import Table
@@ -20,11 +20,6 @@ from mlflow_conformal.signals.base import Signal
 from mlflow_conformal.signals.mondrian import as_categorizer
 
 T = TypeVar("T")
-ABOUT_FIELDS = (
-    Field(CATEGORY, str, nullable=True),
-    Field("status", str),
-    Field("calibration_id", str),
-)
 _STATUSES = np.array(["ok", "unproven", "unseen_category"], object)
 _MOST_KEPT = 16
 

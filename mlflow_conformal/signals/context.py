@@ -42,7 +42,7 @@ class Context(Part, kind="context"):
 
     def summaries(self) -> Sequence[Summary]:
         """What it reads of the model's votes."""
-        return [spread] * self.spread_
+        return [spread] if self.spread_ else []
 
     def _opinion(self, batch: Batch) -> Array:
         summaries = [batch.read(summary) for summary in self.summaries()]

@@ -24,7 +24,7 @@ class LearntDistribution(Learner, kind="learnt_distribution"):
     reads_votes_ = False
 
     def summaries(self) -> Sequence[Summary]:
-        return [spread] * self.reads_votes_
+        return [spread] if self.reads_votes_ else []
 
     def describe(self) -> str:
         return "distribution"

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlflow_conformal.core.errors import ConformalError, as_conformal_error
 from mlflow_conformal.core.parts import State
+from mlflow_conformal.core.types import Array
 from mlflow_conformal.core.version import __version__
 from mlflow_conformal.models.folder import ModelFolder
 from mlflow_conformal.predictors.base import Predictor
@@ -23,7 +24,7 @@ from mlflow_conformal.storage.migrations import FORMAT_VERSION, migrate_pickled
 CODE_SWITCH = "MLFLOW_ALLOW_MODEL_CODE_EXECUTION"
 PICKLE_SWITCH = "MLFLOW_ALLOW_PICKLE_DESERIALIZATION"
 
-_MANIFEST, _ARRAYS, _OBJECTS, _MODELS = "manifest.json", "arrays.npz", "objects.pkl", "models"
+MANIFEST, ARRAYS, _OBJECTS, _MODELS = "manifest.json", "arrays.npz", "objects.pkl", "models"
 
 
 class Needs(NamedTuple):
@@ -44,7 +45,7 @@ def write(
     contents = Contents()
     tree = contents.encode(predictor)
     folder.mkdir()
-    np.savez(folder / _ARRAYS, *contents.arrays)
+    np.savez(folder / ARRAYS, *contents.arrays)
     modules, codes = set[str](), set[Code]()
     if contents.objects:
         modules, codes = pickles.dump(contents, folder / _OBJECTS, shipped)
@@ -62,7 +63,7 @@ def write(
         "predictor": tree,
     }
     manifest["checksum"] = _hash_json(manifest)
-    (folder / _MANIFEST).write_text(json.dumps(manifest, allow_nan=False) + "\n", encoding="utf-8")
+    (folder / MANIFEST).write_text(json.dumps(manifest, allow_nan=False) + "\n", encoding="utf-8")
     return Needs(modules, models, [*shipped, *(path for code in codes for path in code.paths)])
 
 
@@ -70,8 +71,7 @@ def read(folder: Path, code: Code) -> tuple[Predictor, State]:
     """The predictor and its options. Every file is verified before any is loaded."""
     manifest = _verified_manifest(folder)
     contents = Contents(manifest["format_version"])
-    with np.load(folder / _ARRAYS, allow_pickle=False) as arrays:
-        contents.arrays = [arrays[f"arr_{number}"] for number in range(len(arrays))]
+    contents.arrays = read_arrays(folder)
     if _OBJECTS in manifest["files"]:
         require_switches(f"pickled objects ({_OBJECTS})", CODE_SWITCH, PICKLE_SWITCH)
     with code.loading():
@@ -86,6 +86,12 @@ def read(folder: Path, code: Code) -> tuple[Predictor, State]:
     if contents.version == 1:
         migrate_pickled(contents.objects, set())
     return contents.decode(manifest["predictor"]), manifest["options"]
+
+
+def read_arrays(folder: Path) -> list[Array]:
+    """The arrays that the manifest points to."""
+    with np.load(folder / ARRAYS, allow_pickle=False) as arrays:
+        return [arrays[f"arr_{number}"] for number in range(len(arrays))]
 
 
 def require_switches(what: str, *switches: str) -> None:
@@ -104,12 +110,12 @@ def _damaged(name: str, fault: str) -> ConformalError:
 
 def _verified_manifest(folder: Path) -> State:
     try:
-        manifest: State = json.loads((folder / _MANIFEST).read_bytes())
+        manifest: State = json.loads((folder / MANIFEST).read_bytes())
         version = manifest["format_version"]
     except FileNotFoundError:
-        raise _damaged(_MANIFEST, "is missing") from None
+        raise _damaged(MANIFEST, "is missing") from None
     except (ValueError, KeyError, TypeError):
-        raise _damaged(_MANIFEST, "cannot be read") from None
+        raise _damaged(MANIFEST, "cannot be read") from None
     if version not in range(1, FORMAT_VERSION + 1):
         raise ConformalError(
             f"The model has format_version {version!r}, and mlflow-conformal {__version__} reads "
@@ -117,7 +123,7 @@ def _verified_manifest(folder: Path) -> State:
             "environment of its own, as with --env-manager uv."
         )
     if manifest.pop("checksum", None) != _hash_json(manifest):
-        raise _damaged(_MANIFEST, "was altered")
+        raise _damaged(MANIFEST, "was altered")
     for name, expected in manifest["files"].items():
         if not (folder / name).is_file():
             raise _damaged(name, "is missing")

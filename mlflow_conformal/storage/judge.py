@@ -5,18 +5,17 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mlflow_conformal.core.parts import KINDS, Part, State
 from mlflow_conformal.models.base import Model
 from mlflow_conformal.predictors.base import Predictor
 from mlflow_conformal.predictors.members import Member
 from mlflow_conformal.predictors.scorer import Scorer
 from mlflow_conformal.signals.base import Signal
+from mlflow_conformal.storage.archive import ARRAYS, MANIFEST, read_arrays
 from mlflow_conformal.storage.codec import Contents
 from mlflow_conformal.storage.migrations import FORMAT_VERSION
 
-FILES = ("manifest.json", "arrays.npz")
+FILES = (MANIFEST, ARRAYS)
 
 
 class _WithoutModels(Contents):
@@ -43,13 +42,11 @@ def _needs_code(tree: Any, judging: bool = False) -> bool:
 
 def read_judge(folder: Path) -> Predictor | None:
     """The predictor from the ``FILES`` of its folder; None if it cannot do without the others."""
-    manifest = json.loads((folder / FILES[0]).read_bytes())
+    manifest = json.loads((folder / MANIFEST).read_bytes())
     tree, version = manifest["predictor"], manifest["format_version"]
     if version > FORMAT_VERSION or "part" not in tree or _needs_code(tree):
         return None
     absent: Any = defaultdict(lambda: None)
-    with np.load(folder / FILES[1], allow_pickle=False) as file:
-        arrays = [file[f"arr_{number}"] for number in range(len(file))]
-    predictor: Predictor = _WithoutModels(version, arrays, absent, absent).decode(tree)
+    predictor: Predictor = _WithoutModels(version, read_arrays(folder), absent, absent).decode(tree)
     predictor.calibration_.confidence = manifest["options"]["confidence"]
     return predictor

@@ -10,7 +10,7 @@ from pandas.api import types
 
 from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.types import Array, ColumnName, Estimator
-from mlflow_conformal.inputs.table import Table
+from mlflow_conformal.inputs.table import Table, as_dense
 from mlflow_conformal.inputs.tensors import element_type, stacked
 from mlflow_conformal.models.sampling import SAMPLE_ROWS
 from mlflow_conformal.models.selection import Selection
@@ -104,4 +104,4 @@ class NetworkRunner(Runner):
         numbers = table.numbers(columns)
         if isinstance(numbers, pd.DataFrame):
             return np.asarray(numbers.to_numpy(np.float64, na_value=np.nan))
-        return np.asarray(numbers.toarray() if hasattr(numbers, "toarray") else numbers)
+        return np.asarray(as_dense(numbers))

@@ -1,6 +1,5 @@
 """ONNX models, through the session that MLflow opens."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.types import Array, ColumnName, Estimator
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.inputs.tensors import as_elements
+from mlflow_conformal.models.names import matching, texts_in
 from mlflow_conformal.models.runners.base import Columns, NetworkRunner
 
 _DTYPES = {"float": "float32", "double": "float64"}
@@ -39,21 +39,19 @@ class OnnxRunner(NetworkRunner):
         if others:
             return [self._sources(data.columns.tolist())]
         if first.type == "tensor(string)":
-            texts = [name for name in data if name not in spare and data[name].dtype.kind in "OU"]
-            return [[first.name] if first.name in data else texts]
+            return [[first.name] if first.name in data else texts_in(data, spare)]
         return self.one_input(data, spare)
 
     def _sources(self, present: Sequence[ColumnName]) -> list[ColumnName]:
         """The column of each input. Converters write other characters as underscores."""
-        known = {re.sub(r"\W", "_", str(name)): name for name in present}
-        known |= {str(name): name for name in present}
         wanted = [one.name for one in self.model.get_inputs()]
-        if absent := [name for name in wanted if name not in known]:
+        sources = matching(wanted, present, underscored=r"\W")
+        if absent := [name for name in sources if name not in present]:
             raise ConformalError(
                 f"The ONNX model takes {listing(wanted)}, and X lacks {listing(absent)}. Pass a "
                 "DataFrame or a dict with those names."
             )
-        return [known[name] for name in wanted]
+        return sources
 
     def answer(self, table: Table, columns: Columns) -> dict[str, Any]:
         inputs = self.model.get_inputs()

@@ -22,7 +22,8 @@ class ProphetRunner(Runner):
     def choices(self, data: pd.DataFrame, spare: Sequence[ColumnName]) -> Sequence[Columns]:
         conditions = [one["condition_name"] for one in self.model.seasonalities.values()]
         names = ["ds", *self.model.extra_regressors, *filter(None, conditions)]
-        names += ["cap"] * (self.model.growth == "logistic") + ["floor"] * self.model.logistic_floor
+        limits = {"cap": self.model.growth == "logistic", "floor": self.model.logistic_floor}
+        names += [name for name, needed in limits.items() if needed]
         return [list(dict.fromkeys(names))]
 
     def answer(self, table: Table, columns: Columns) -> pd.DataFrame:

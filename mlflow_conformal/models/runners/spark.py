@@ -8,7 +8,7 @@ import pandas as pd
 
 from mlflow_conformal.core.errors import ConformalError, suggestion
 from mlflow_conformal.core.types import Estimator
-from mlflow_conformal.inputs.table import Table
+from mlflow_conformal.inputs.table import Table, as_dense
 from mlflow_conformal.models.runners.base import Columns, Runner
 from mlflow_conformal.models.signatures import as_declared
 
@@ -88,7 +88,7 @@ class SparkRunner(Runner):
             name = _param(next(_stages(self.model)), "inputCol") or _param(
                 self._final, "featuresCol"
             )
-            data = pd.DataFrame({name: list(data.toarray() if hasattr(data, "toarray") else data)})
+            data = pd.DataFrame({name: list(as_dense(data))})
         vectors = [name for name in data if isinstance(data[name].iloc[0], np.ndarray)]
         # Said outright, since Spark can infer no type from a missing text.
         texts = {name: "string" for name, kind in table.schema.types.items() if kind.textual}

@@ -14,6 +14,7 @@ from mlflow_conformal.core.errors import ConformalError, listing
 from mlflow_conformal.core.types import ColumnName, Estimator
 from mlflow_conformal.inputs.table import Table
 from mlflow_conformal.models.modules import evaluating
+from mlflow_conformal.models.names import text_column
 from mlflow_conformal.models.runners.base import Columns, Runner
 
 _PAIR: list[ColumnName] = ["text", "text_pair"]
@@ -40,13 +41,7 @@ class TextRunner(Runner):
     def choices(self, data: pd.DataFrame, spare: Sequence[ColumnName]) -> Sequence[Columns]:
         if "text" in data:
             return [[name for name in _PAIR if name in data]]
-        texts = [name for name in data if name not in spare and data[name].dtype.kind in "OU"]
-        if len(texts) != 1:
-            raise ConformalError(
-                f"The pipeline reads one column of text, and the input has "
-                f"{listing(texts) or 'none'}. Name it 'text', or leave out the others (--drop)."
-            )
-        return [texts]
+        return [text_column(data, spare, "pipeline, without a column named 'text',")]
 
     def answer(self, table: Table, columns: Columns) -> pd.DataFrame:
         cells = np.asarray(table.data(columns), object).reshape(len(table), -1)

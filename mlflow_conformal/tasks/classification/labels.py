@@ -11,6 +11,7 @@ from mlflow_conformal.core.assumptions import Assumption, Status
 from mlflow_conformal.core.categories import Categories, positions, spell
 from mlflow_conformal.core.checks import refuse_rows
 from mlflow_conformal.core.errors import ConformalError, count, listing, suggestion
+from mlflow_conformal.core.threads import spaced
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.inputs.sources import LocalRows, SparkRows
 from mlflow_conformal.inputs.table import Table
@@ -72,7 +73,7 @@ class LabelScorer(Scorer):
         self.classes = bound.classes
 
     def _refuse_backwards(self, model: Model, table: Table, y: Array) -> None:
-        some = np.arange(0, len(y), -(-len(y) // _CHECKED_ROWS))
+        some = spaced(len(y), _CHECKED_ROWS)
         output = Batch(table.take(some), model).output
         if model.output_.source == "classes":
             if (order := better_order(output, y[some])) is not None:

@@ -10,10 +10,11 @@ from mlflow_conformal.core.checks import as_vector
 from mlflow_conformal.core.contracts import Answers, Basis, Claim, Field, Metric, Outcomes, Request
 from mlflow_conformal.core.types import Array, Estimator, PerRow, Seed, TableLike
 from mlflow_conformal.inputs.table import Table
+from mlflow_conformal.predictors.answers import ABOUT_FIELDS
 from mlflow_conformal.predictors.base import as_predictor
 from mlflow_conformal.predictors.calibrator import Recipe
 from mlflow_conformal.predictors.scored import ScoredPredictor
-from mlflow_conformal.predictors.unranked import ABOUT_FIELDS, grouping_signals
+from mlflow_conformal.predictors.unranked import grouping_signals
 from mlflow_conformal.premises.sample import Sample
 from mlflow_conformal.signals.base import SignalLike
 from mlflow_conformal.tasks.classification.answers import probability_field

@@ -173,7 +173,9 @@ class LabelSetCalibration(RateCalibration, kind="label_set_calibration"):
         for scores in self.by_category():
             least = expected_recall_threshold(_with_labels(scores), self.scorer.recall)
             least *= 1 - ROUNDING
-            rules.append(Rule(np.nextafter(least, -np.inf), least, (RECALL,) * (least == -np.inf)))
+            rules.append(
+                Rule(np.nextafter(least, -np.inf), least, (RECALL,) if least == -np.inf else ())
+            )
         return rules
 
     def _advice(

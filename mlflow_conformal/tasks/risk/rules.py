@@ -61,7 +61,8 @@ class Rows:
         belows = np.append(-np.inf, -proven.get(NPV, np.zeros(0)))
         if RECALL in tests:
             most = recall_threshold(self.score[self.right], tests[RECALL], risk)
-            unproven += [RECALL] * (most == -np.inf)
+            if most == -np.inf:
+                unproven.append(RECALL)
             if NPV not in tests:
                 belows = np.append(
                     belows, np.unique(self.score[self.score <= most]) * (1 - ROUNDING)
