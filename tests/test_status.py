@@ -169,3 +169,35 @@ def test_each_rate_of_a_controller_is_stated(store):
     for text in (str(mc.status("price")), store.get_registered_model("price").description):
         assert f"precision was {precision:.1%}" in text
         assert f"Negative predictive value overall is {npv:.1%} on the latest" in text
+
+
+def test_an_alarm_quotes_the_rows_that_fell_and_not_the_calm_ones(store):
+    live()
+    mc.check(URI, *rows(5000, 1, noise=0.8))
+    rate = mc.check(URI, *rows(200, 2, noise=3)).report.evaluation.claim.rate
+    expected = f"Coverage overall is too low: {rate:.1%} on 200 rows checked on"
+    assert expected in str(mc.status("price"))
+    mc.check(URI, *rows(5000, 3, noise=0.5))
+    assert expected in store.get_registered_model("price").description
+
+
+def test_a_bad_batch_of_too_few_units_to_alarm_is_not_shown_as_calm(store):
+    live()
+    X, y = rows(600, 1)
+    assert not mc.check(URI, X, y + 20, entity=np.arange(600) % 3).alarm
+    status = mc.status("price")
+    assert "last check fell short" in str(status) and "count as 3 units" in str(status)
+    assert 'class="state doubt"' in status.to_html()
+    mc.check(URI, *rows(10, 2))
+    assert mc.status("price").live["state"].tolist() == ["no alarm"]
+
+
+@pytest.mark.filterwarnings("ignore::mlflow_conformal.UnboundedWarning")
+def test_answers_that_say_nothing_are_named(store):
+    live(mc.ConformalRegressor(mc.Column("h"), mondrian=mc.Groups("shop")).calibrate(*rows(500, 0)))
+    X, y = rows(500, 1)
+    mc.check(URI, X.assign(shop="new"), y)
+    assert "100.0% of its rows are covered only by being unbounded" in str(mc.status("price"))
+    coins = pd.DataFrame({"p": np.linspace(0, 1, 100)}), np.arange(100) % 2
+    live(mc.RiskController(mc.Column("p"), precision=0.99).calibrate(*coins))
+    assert "No threshold shows 99% precision" in str(mc.status("price"))

@@ -117,7 +117,7 @@ def calibrate(
             plots=plots,
         )
     for level in as_levels(levels):
-        predictor.calibration_.warn_of_small_categories(level)
+        predictor.calibration_.warn_of_shortfalls(level)
     method_line = describe(predictor).summary
     tried = (
         [] if predictor.candidates is None else [f"Methods tried:{as_text(predictor.candidates)}"]

@@ -11,7 +11,7 @@ import pandas as pd
 
 from mlflow_conformal.core.categories import Categories
 from mlflow_conformal.core.checks import generator
-from mlflow_conformal.core.contracts import Basis, Claim
+from mlflow_conformal.core.contracts import Basis, Claim, Outcomes
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.evaluation.observation import Evaluation
 from mlflow_conformal.evaluation.premises import errors_of, found_origins
@@ -21,11 +21,20 @@ from mlflow_conformal.evaluation.validity import ALL, everyone
 from mlflow_conformal.premises.dependence import copies, sorted_by_label
 
 _BASIS = ("sample", "size", "loss")
+_FEW_VACUOUS = 0.01
 
 
 def digest(fingerprints: Array) -> str:
     """A name for a set of rows, whatever their order."""
     return hashlib.sha256(np.sort(fingerprints).tobytes()).hexdigest()[:16]
+
+
+def vacuous_in_words(outcomes: Outcomes) -> str | None:
+    """What a reader of a batch's rate must know, if many of its answers say nothing."""
+    if outcomes.vacuous is None or (share := outcomes.vacuous.mean()) < _FEW_VACUOUS:
+        return None
+    cause = "Their categories are unseen or too small."
+    return f"{share:.1%} of its rows {outcomes.why_vacuous}. {cause}"
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,8 @@ class Terms:
         Whether targets hardly ever tie, so that equal rows are one row.
     dates
         The first and the last, if the rows have any.
+    vacuous
+        A sentence on the answers that are right only for lack of calibration rows, if many are.
     """
 
     claims: dict[str, tuple[float, str | None]]
@@ -53,6 +64,7 @@ class Terms:
     dates: list[str] | None = None
     batch_id: str | None = None
     checked: str | None = None
+    vacuous: str | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +110,8 @@ class Evidence:
             if alike and (rare or copies(prints, y)):
                 table = table.drop_duplicates(["prints", "times", "keys"])
         claims = {one.name: (float(one.bound), one.within) for one in evaluation.outcomes.claims}
-        return cls(table, Terms(claims, [*evaluation.requested], declared, measured, origins.dates))
+        terms = Terms(claims, [*evaluation.requested], declared, measured, origins.dates)
+        return cls(table, replace(terms, vacuous=vacuous_in_words(evaluation.outcomes)))
 
     def __len__(self) -> int:
         return len(self.table)

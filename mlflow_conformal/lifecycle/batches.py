@@ -77,6 +77,14 @@ def rate_in(history: pd.DataFrame) -> str:
     return f"{(history['coverage'] * history['judged']).sum() / rows:.1%} on {count(rows)}"
 
 
+def dependence_in(history: pd.DataFrame) -> str | None:
+    """A sentence on the last batch, if its rows are worth fewer independent ones."""
+    units, rows = history[["units", "rows"]].iloc[-1]
+    if units >= rows:
+        return None
+    return f"Its rows depend on each other, and count as {count(units, 'unit')}."
+
+
 def _add_format_1(monitor: Monitor, journal: Journal, entries: list[Entry], error: float) -> None:
     """Bet on the misses of batches of format 1. Their lines keep the evidence that was reported."""
     firsts: dict[str, Entry] = {}

@@ -32,7 +32,7 @@ def _hash(line: str) -> str:
 def with_lead(description: str | None, paragraphs: list[str]) -> str:
     """The user's part of a description, after as many of the ``paragraphs`` as fit."""
     ours = " ".join(_COMMENT.findall(description or "")).split()
-    lines = _COMMENT.sub("", description or "").splitlines()
+    lines = _COMMENT.sub("", description or "").split("\n")
     own = "\n".join(line for line in lines if _hash(line) not in ours).strip("\n")
     for kept in (paragraphs[:n] for n in range(len(paragraphs), 0, -1)):
         comment = f"[//]: # (mlflow-conformal wrote the lines {' '.join(map(_hash, kept))})"

@@ -19,7 +19,7 @@ from mlflow_conformal.core.types import PerRow, TableLike
 from mlflow_conformal.evaluation.description import settings
 from mlflow_conformal.evaluation.display import Displayed
 from mlflow_conformal.evaluation.drift import Monitor
-from mlflow_conformal.evaluation.evidence import Evidence, digest
+from mlflow_conformal.evaluation.evidence import Evidence, digest, vacuous_in_words
 from mlflow_conformal.evaluation.grouping import GroupsLike
 from mlflow_conformal.evaluation.observation import Evaluation, observe
 from mlflow_conformal.evaluation.premises import refuse_seen_rows
@@ -27,7 +27,13 @@ from mlflow_conformal.evaluation.report import Report, group_blocks
 from mlflow_conformal.evaluation.validity import ClaimTest
 from mlflow_conformal.flavor.loading import load
 from mlflow_conformal.lifecycle import descriptions
-from mlflow_conformal.lifecycle.batches import BATCHES, history_table, rate_in, replay
+from mlflow_conformal.lifecycle.batches import (
+    BATCHES,
+    dependence_in,
+    history_table,
+    rate_in,
+    replay,
+)
 from mlflow_conformal.lifecycle.journal import Journal
 from mlflow_conformal.lifecycle.moves import moves_of
 from mlflow_conformal.lifecycle.runs import PREFIX, RunLog, key_part, retried
@@ -128,14 +134,10 @@ class Check(Displayed):
             reasons.append(f"{count(repeated)} had been checked before, and did not count again.")
             if self.report.evaluation.requested:
                 reasons[-1] += " Groups that they were not checked in then are only reported."
-        elif (units := own["units"].iloc[-1]) < self.counted:
-            reasons.append(f"Its rows depend on each other, and count as {count(units, 'unit')}.")
-        vacuous = self.report.evaluation.outcomes.vacuous
-        if vacuous is not None and vacuous.mean() >= 0.01:
-            reasons.append(
-                f"{vacuous.mean():.1%} of its rows {self.report.evaluation.outcomes.why_vacuous}. "
-                "Their categories are unseen or too small."
-            )
+        elif dependence := dependence_in(own):
+            reasons.append(dependence)
+        if vacuous := vacuous_in_words(self.report.evaluation.outcomes):
+            reasons.append(vacuous)
         if self.alarm:
             reasons += [f"{subject} has fallen." for subject in self.alarms[:_MOST_SUBJECTS]]
             if (more := len(self.alarms) - _MOST_SUBJECTS) > 0:

@@ -10,7 +10,7 @@ import mlflow
 import pandas as pd
 
 from mlflow_conformal.flavor.connection import server_address
-from mlflow_conformal.lifecycle.standing import ALARM, FAILED, NO_ALARM, Fact, when
+from mlflow_conformal.lifecycle.standing import ALARM, FAILED, NO_ALARM, SHORT, Fact, when
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,9 +29,10 @@ th, td { text-align: left; padding: .3rem 1rem .3rem 0; border-bottom: 1px solid
          background: #f6f8fa }
 .state h2 { margin-top: 0 }
 .alarm { border-color: #cf222e; background: #ffebe9 }
+.doubt { border-color: #9a6700; background: #fff8c5 }
 .calm { border-color: #1a7f37; background: #dafbe1 }
 """
-_CLASSES = {ALARM: "alarm", FAILED: "alarm", NO_ALARM: "calm"}
+_CLASSES = {ALARM: "alarm", FAILED: "alarm", SHORT: "doubt", NO_ALARM: "calm"}
 
 
 class Section(NamedTuple):

@@ -16,18 +16,32 @@ from mlflow_conformal.core.errors import ConformalError, count, spelled_out
 from mlflow_conformal.evaluation.drift import Monitor
 from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.gate import tested_claims
-from mlflow_conformal.evaluation.validity import ALL, subject
+from mlflow_conformal.evaluation.validity import ALL, subject, upper_bound
 from mlflow_conformal.flavor.loading import load_judge
-from mlflow_conformal.lifecycle.batches import BATCHES, history_table, rate_in, replay
-from mlflow_conformal.lifecycle.journal import ATTEMPTS, Journal
+from mlflow_conformal.lifecycle.batches import (
+    BATCHES,
+    dependence_in,
+    history_table,
+    rate_in,
+    replay,
+)
+from mlflow_conformal.lifecycle.journal import ATTEMPTS, Entry, Journal
 from mlflow_conformal.lifecycle.tags import alarms_of, has_alarmed, tag
 from mlflow_conformal.lifecycle.versions import unless_missing, uri_of
 from mlflow_conformal.predictors.base import Predictor
 
 ALARM, NO_ALARM, UNCHECKED = "ALARM", "no alarm", "not yet checked in use"
-FAILED, LIVE_AS = "failed the gate", "It is live as"
+FAILED, SHORT = "failed the gate", "no alarm, but the last check fell short"
+LIVE_AS = "It is live as"
+_STATES_IN_WORDS = {
+    NO_ALARM: "has raised no alarm",
+    SHORT: "has raised no alarm, but its last check fell short of the promise",
+    UNCHECKED: f"is {UNCHECKED}",
+    FAILED: FAILED,
+}
 _OUTCOMES = {"pass": "passed", "fail": "failed", "inconclusive": "was inconclusive"}
 _POOLED_BATCHES, _MOST_ALARMS = 30, 3
+_BAD_LUCK, _LATEST = 0.001, "the latest {}"
 
 
 class Fact(NamedTuple):
@@ -85,12 +99,24 @@ class Standing:
         return history_table(self._replayed, self.version)
 
     @cached_property
+    def _entries(self) -> dict[str, Entry]:
+        """The batches that hold evidence, by name. Those of format 1 do not."""
+        return {one.name: one for one in self.monitor.entries(BATCHES) if one.size}
+
+    def _batch(self, name: str | None) -> Evidence | None:
+        entry = self._entries.get(name or "")
+        return entry and Evidence.from_bytes(self.monitor.read(entry))
+
+    @cached_property
+    def _last_batch(self) -> Evidence | None:
+        return self._batch(next(reversed(self._replayed.history), None))
+
+    @property
     def _claims(self) -> dict[str, float]:
         """The level of each claim that was checked. Batches of format 1 had only coverage."""
-        if entries := [one for one in self.monitor.entries(BATCHES) if one.size]:
-            claims = Evidence.from_bytes(self.monitor.read(entries[-1])).terms.claims
-            return {name: 1 - bound for name, (bound, _) in claims.items()}
-        return {"coverage": float(self.level)}
+        if self._last_batch is None:
+            return {"coverage": float(self.level)}
+        return {name: 1 - bound for name, (bound, _) in self._last_batch.terms.claims.items()}
 
     @property
     def main_claim(self) -> tuple[str, float]:
@@ -104,7 +130,16 @@ class Standing:
             return ALARM
         if tag(self.version, "gate") == "fail":
             return FAILED
-        return NO_ALARM if tag(self.version, "last_check") and self.monitor.run_ids else UNCHECKED
+        if not tag(self.version, "last_check") or self.history.empty:
+            return UNCHECKED
+        return SHORT if self._fell_short else NO_ALARM
+
+    @property
+    def _fell_short(self) -> bool:
+        """Whether the last batch was clearly low. On few units, that raises no alarm."""
+        rate, rows = self.history[["coverage", "judged"]].iloc[-1]
+        _, level = self.main_claim
+        return bool(rows and upper_bound(rate * rows, rows, _BAD_LUCK) < level - (1 - level) / 2)
 
     @cached_property
     def alarms(self) -> dict[str, str]:
@@ -125,23 +160,33 @@ class Standing:
             return f"ALARM: version {number} is right less often than it should be."
         if self.predictor is None:
             return f"Version {number} promises nothing that can be read here."
-        words = {NO_ALARM: "has raised no alarm", UNCHECKED: f"is {UNCHECKED}", FAILED: FAILED}
-        return f"Version {number} {words[self.state]}."
+        return f"Version {number} {_STATES_IN_WORDS[self.state]}."
 
     def _alarm(self) -> str:
-        """Each subject, with its latest figure if it alarmed at the level that is served."""
-        evidence, own = self.evidence, suffix(self.level)
-        tests = None if evidence is None else tested_claims(evidence).set_index("subject")
-        sentences = []
+        """Each subject, with a figure if it alarmed at the level that is served."""
+        figures, sentences = self._low_figures(), []
         for name, level in list(self.alarms.items())[:_MOST_ALARMS]:
-            if tests is not None and level == own and name in tests.index:
-                sentences.append(f"{name} is too low: {_latest(tests.loc[name])}.")
+            if level == suffix(self.level) and name in figures:
+                sentences.append(f"{name} is too low: {figures[name]}.")
             else:
                 sentences.append(f"{name} is too low at the {level}% level.")
         remedy = "If the rows have changed, renew or recalibrate it."
         if self.alarms and not any(name.endswith(" overall") for name in self.alarms):
             remedy += " A group has the promise only if it is a Mondrian category."
         return " ".join([*sentences, remedy])
+
+    def _low_figures(self) -> dict[str, str]:
+        """For each subject, the rows that speak most against it. Calm ones would hide a fall."""
+        alarmed = (name for name, line in self._replayed.history.items() if line.alarm)
+        batches = filter(None, [self._batch(next(alarmed, None)), self._last_batch])
+        sources = [(one, f"{{}} checked on {when(one.terms.checked)}") for one in batches]
+        sources += [(self.evidence, _LATEST)] if self.evidence else []
+        low = [
+            (test["p"], test["subject"], _figure(test, rows))
+            for evidence, rows in sources
+            for _, test in tested_claims(evidence).query("rate < target").iterrows()
+        ]
+        return {name: figure for _, name, figure in sorted(low, reverse=True)}
 
     @cached_property
     def facts(self) -> list[Fact]:
@@ -158,6 +203,8 @@ class Standing:
         yield Fact(
             "Promise", f"{predictor.calibration_.promise(self.level)} {predictor.guarantee.caveat}"
         )
+        if shortfalls := predictor.calibration_.shortfalls(self.level):
+            yield Fact("Too few rows", " ".join(shortfalls))
         if len(self.history):
             yield Fact("In use", self._in_use(), monitor)
         if (outcome := tag(version, "gate")) is not None:
@@ -174,18 +221,20 @@ class Standing:
         last = history["checked"].iloc[-1]
         date = "" if pd.isna(last) else f", on {when(last)}"
         sentences = [f"At the last check{date}, {spelled_out(what)} was {rate_in(history[-1:])}."]
+        vacuous = self._last_batch.terms.vacuous if self._last_batch else None
+        sentences += filter(None, [dependence_in(history), vacuous])
         if len(history) > 1:
             sentences.append(f"In all, it is {rate_in(history)}.")
         if others and (evidence := self.evidence) is not None:
             tests = tested_claims(evidence).query("overall and counted > 0").set_index("subject")
             for name in tests.index.intersection([subject(one, ALL, ALL) for one in others]):
-                sentences.append(f"{name} is {_latest(tests.loc[name])}.")
+                sentences.append(f"{name} is {_figure(tests.loc[name], _LATEST)}.")
         return " ".join(sentences)
 
     @cached_property
     def evidence(self) -> Evidence | None:
         """The latest checked rows, or else those of the gate, in all their groupings."""
-        journal, entries = self.monitor, [e for e in self.monitor.entries(BATCHES) if e.size]
+        journal, entries = self.monitor, list(self._entries.values())
         if not entries:
             journal = Journal(self.version, "attempt", self.level)
             entries = journal.entries(ATTEMPTS)
@@ -198,9 +247,10 @@ class Standing:
         return replace(pooled, terms=replace(pooled.terms, claims=dict(claims), requested=names))
 
 
-def _latest(test: pd.Series) -> str:
-    rate, rows, level = test[["rate", "counted", "target"]]
-    return f"{rate:.1%} on the latest {count(rows)}, against {suffix(level)}%"
+def _figure(test: pd.Series, rows: str) -> str:
+    """A test's rate. ``rows`` says which they were, with a place for their number."""
+    rate, counted, level = test[["rate", "counted", "target"]]
+    return f"{rate:.1%} on {rows.format(count(counted))}, against {suffix(level)}%"
 
 
 def holders_of(model: RegisteredModel) -> dict[str, ModelVersion]:

@@ -144,6 +144,10 @@ class Calibration(Part, kind="calibration"):
         """The calibration rows that a category needs for bounded answers."""
         return 0
 
+    def shortfalls(self, confidence: Fraction) -> list[str]:
+        """Where too few calibration rows leave the answers useless, in sentences."""
+        return []
+
     def categories(self, confidence: Fraction) -> pd.DataFrame:
         """Each category's calibration rows, and what they support."""
         return pd.DataFrame({"category": ["all"], "rows": [len(self)]})

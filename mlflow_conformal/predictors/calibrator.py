@@ -323,5 +323,5 @@ class Calibrator:
         ).value
 
     def _finished(self) -> ConformalCalibration:
-        self.draft.warn_of_small_categories(as_level(self.draft.confidence))
+        self.draft.warn_of_shortfalls(as_level(self.draft.confidence))
         return self.draft

@@ -184,18 +184,22 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
         names = np.array(self.scores.names or [""], object)
         return np.asarray((names != MISSING) | (self.scores.sizes[:-1] > 0))
 
-    def warn_of_small_categories(self, confidence: Fraction) -> None:
+    def warn_of_shortfalls(self, confidence: Fraction) -> None:
         """Name the categories that have too few rows for ``confidence``."""
-        levels = np.array(self.scorer.levels(confidence, len(self.scores.sizes) - 1))
-        for level in dict.fromkeys(levels):
-            self._warn_at(level, levels == level)
+        for message in self.shortfalls(confidence):
+            warnings.warn(message, UnboundedWarning, stacklevel=4)
 
-    def _warn_at(self, confidence: Fraction, among: Array) -> None:
+    def shortfalls(self, confidence: Fraction) -> list[str]:
+        levels = np.array(self.scorer.levels(confidence, len(self.scores.sizes) - 1))
+        found = (self._shortfall_at(level, levels == level) for level in dict.fromkeys(levels))
+        return list(filter(None, found))
+
+    def _shortfall_at(self, confidence: Fraction, among: Array) -> str | None:
         needed, sizes = self.rows_needed(confidence), self.scores.effective_sizes[:-1]
         small = np.flatnonzero((sizes < needed) & self._expected() & among)
         names = self.scores.names
         if not len(small):
-            return
+            return None
         unit = "entities" if self.scores.by_entity else "rows"
         message = f"{suffix(confidence)}% confidence needs at least {needed:,} calibration {unit}"
         if names is None:
@@ -204,8 +208,7 @@ class ConformalCalibration(Calibration, kind="conformal_calibration"):
             shown = [f"{names[code]!r} has {sizes[code]:,.0f}" for code in small[:5]]
             more = f", and {len(small) - 5:,} more fall short" if len(small) > 5 else ""
             message += f" in each category: {', '.join(shown)}{more}."
-        result = " With fewer, an interval is unbounded and a class is in every set."
-        warnings.warn(message + result, UnboundedWarning, stacklevel=5)
+        return f"{message} With fewer, an interval is unbounded and a class is in every set."
 
     def disclosures(self) -> list[str]:
         kept = "scores" if self.ranks else "probabilities and labels"

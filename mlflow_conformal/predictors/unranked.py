@@ -96,5 +96,5 @@ class UnrankedCalibration(ConformalCalibration):
             table["entities"] = scores.effective_sizes[:-1].astype(int)
         return table[self._expected()]
 
-    def warn_of_small_categories(self, confidence: Fraction) -> None:
-        """Any number of rows will do."""
+    def shortfalls(self, confidence: Fraction) -> list[str]:
+        return []

@@ -1,6 +1,5 @@
 """What a controller keeps: its rows, from which the thresholds at any confidence follow."""
 
-import warnings
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -9,7 +8,7 @@ import pandas as pd
 
 from mlflow_conformal.core.checks import as_level, suffix
 from mlflow_conformal.core.contracts import Answers, Field, Outcomes, Param
-from mlflow_conformal.core.errors import UnboundedWarning, count
+from mlflow_conformal.core.errors import count
 from mlflow_conformal.core.types import Array, Codes, PerRow
 from mlflow_conformal.predictors.unranked import UnrankedCalibration
 from mlflow_conformal.tasks.risk.rules import Rule
@@ -75,7 +74,7 @@ class RateCalibration(UnrankedCalibration):
             unproven=rules["unproven"].map(", ".join),
         ).reset_index(drop=True)
 
-    def warn_of_small_categories(self, confidence: Fraction) -> None:
+    def shortfalls(self, confidence: Fraction) -> list[str]:
         rules, names = self.rules(confidence), self.scores.names
         missing = [
             (code, rate)
@@ -83,7 +82,7 @@ class RateCalibration(UnrankedCalibration):
             for rate in rules[code].unproven
         ]
         if not missing:
-            return
+            return []
         rows, sentences = self.by_category(), []
         for code, rate in missing[:_MOST_FINDINGS]:
             value, advice = self._advice(rows[code], rate, confidence)
@@ -92,4 +91,4 @@ class RateCalibration(UnrankedCalibration):
         if (more := len(missing) - _MOST_FINDINGS) > 0:
             sentences.append(f"The same goes for {count(more, 'more rate')}.")
         sentences.append("Until then, no decision is made that could break such a rate.")
-        warnings.warn(" ".join(sentences), UnboundedWarning, stacklevel=4)
+        return [" ".join(sentences)]
