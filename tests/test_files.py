@@ -7,6 +7,7 @@ import io
 import json
 import re
 import unicodedata
+from pathlib import Path
 
 import loops
 import numpy as np
@@ -17,11 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlflow_conformal as mc
-from mlflow_conformal.cli.tables import kinds
+from mlflow_conformal.cli.tables import kinds, label_type
 from mlflow_conformal.files.reading import Reader
 from mlflow_conformal.inputs.table import Schema
 
-pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
+pytestmark = pytest.mark.filterwarnings("ignore:Skipped", "ignore:.*Those rows are skipped")
 
 CLEAN = pd.DataFrame(
     {
@@ -54,6 +55,9 @@ VARIANTS = {
     "spaces outside quotes.csv": re.sub(',(?![" ])', ", ", TEXT).encode(),
     "index.csv": CLEAN.to_csv().encode(),
     "trailing.csv": TEXT.replace("\n", ",\n").encode(),
+    "space after the last separator.csv": EUROPEAN.replace("e\n", "e; \n").encode(),
+    "accounts.csv": TEXT.replace("-3.125", "($3.125)").replace("0.25", "$0.25 ").encode(),
+    "en dash.csv": TEXT.replace("-3.125", "–3.125").encode(),
     "quoted.csv": CLEAN.to_csv(index=False, quoting=1, decimal=",").encode(),
     "thousands.csv": TEXT.replace("31770", '"31,770"').replace("1234.5", '"$1,234.50"').encode(),
     "points.csv": EUROPEAN.replace("31770", "31.770").replace("1234,5", "1 234,5").encode(),
@@ -142,11 +146,14 @@ def test_workbooks(tmp_path, name, engine):
         ("a,b\n1,2\n".encode("utf-16-le"), "--encoding"),
         ("a;b\n1,234;x\n", "--decimal"),
         ("a;b\n1.234;x\n", "--decimal"),
-        ("a,b\n01/02/2024,1\n03/04/2024,2\n", "day first or month first"),
+        ("a\tb\n1.250\tx\n950\ty\n", "--decimal"),
+        ("a,b\n23-11-05,1\n23-11-14,2\n", "'%d-%m-%y' or '%y-%m-%d'"),
+        ("a;b\n1;2;\n3;4;check\n", "Line 3 has 3 cells"),
+        ("a,b\n01/02/2024,1\n03/04/2024,2\n", "--date-format '%d/%m/%Y' or '%m/%d/%Y'"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "row of totals"),
         ("a,b\n3.5 kg,1\n4 kg,2\n", "'3.5 kg'"),
         ("a,b\n12%,1\n13%,2\n", "'12%'"),
-        ("a,b\n" + "1,2\n" * 30 + "many,60\n", "first in line 32: 'many'"),
+        ("a,b\n" + "1,2\n" * 30 + "many,2\n", "first in line 32: 'many'"),
         (b"a,b\n" + b"x,1\n" * 300_000 + "é,2\n".encode("cp1252"), "Line 300002 is not UTF-8"),
     ],
     ids=lambda value: repr(value)[:20],
@@ -265,7 +272,14 @@ def test_a_stray_quote_swallows_no_rows(read, content, line):
 
 
 @pytest.mark.parametrize(
-    "text", ["Hello, world\nBye", "1 Main St,\nOslo", "1,000 thanks, Al\n\nB\nC"]
+    "text",
+    [
+        "Hello, world\nBye",
+        "1 Main St,\nOslo",
+        "1,000 thanks, Al\n\nB\nC",
+        "Works (mostly), thanks.\nBob",
+        "Paid 1,200 for it.\nNever again",
+    ],
 )
 def test_a_quoted_cell_may_span_lines(read, text):
     assert read(f'text,label\n"{text}",a\nb,c\n')["text"].tolist() == [text, "b"]
@@ -456,7 +470,7 @@ def test_a_missing_column_gets_the_nearest_name_or_none(read, name, ending):
 
 def test_the_label_na_is_a_class_unless_rows_without_a_label_are_skipped(read):
     content, options = "y\nEU\nNA\nNone\n", {"types": kinds("y", "label"), "targets": ["y"]}
-    with pytest.warns(UserWarning, match="NA or NULL in 1 row, first in line 3"):
+    with pytest.warns(UserWarning, match=r"NULL or \? in 1 row, first in line 3"):
         assert read(content, **options)["y"].tolist() == ["EU", "NA", "None"]
     with pytest.warns(UserWarning, match="are skipped"):
         assert read(content, skip_unlabelled=True, **options)["y"].tolist() == ["EU", "None"]
@@ -528,7 +542,89 @@ def test_only_feedback_takes_a_file_without_rows(cli):
     quiet.to_csv("labels.csv", index=False)
     quiet.to_excel("labels.xlsx", index=False)
     quiet.to_parquet("labels.parquet")
-    for name in ("labels.csv", "labels.xlsx", "labels.parquet"):
-        facts = json.loads(cli("feedback", loops.URI, name, "--json").stdout)
+    quiet.to_json("labels.json", orient="records")
+    X.assign(price=np.nan).to_csv("unknown.csv", index=False)
+    for name in ("labels.csv", "labels.xlsx", "labels.parquet", "labels.json", "unknown.csv"):
+        facts = json.loads(cli("feedback", loops.URI, name, "--skip-unlabelled", "--json").stdout)
         assert (facts["matched"], facts["waiting"]) == (0, 100)
     assert "a header but no rows" in cli("check", loops.URI, "labels.csv", status=2).stderr
+
+
+def test_feedback_matches_keys_that_a_database_client_has_aligned(cli):
+    loops.live(metadata={"target": "price"})
+    X, y = loops.rows(100, 1)
+    loops.endpoint(key="order").predict(X)
+    lines = (f" {order} | {price}\n" for order, price in zip(X["order"], y, strict=True))
+    Path("labels.txt").write_text(" order | price\n-------+------\n" + "".join(lines))
+    assert json.loads(cli("feedback", loops.URI, "labels.txt", "--json").stdout)["matched"] == 100
+
+
+def test_two_separators_that_fit_a_file_without_a_header_are_asked_about(read):
+    content = "1,5;2,5;3,5\n4,5;5,5;6,5\n"
+    with pytest.raises(mc.ConformalError, match="',', ';' all split its rows evenly"):
+        read(content, header=False)
+    assert read(content, header=False, separator=";").iloc[0].tolist() == [1.5, 2.5, 3.5]
+
+
+@pytest.mark.parametrize("spelling", ["{}kg", "{} sq ft", "${}.1M", "1,{:02},000", "{}.5-", "<0.{}"])
+def test_many_numbers_with_a_unit_or_a_sign_are_no_text_unless_asked(read, spelling):
+    content = "a;b\n" + "".join(f"{spelling.format(k)};1\n" for k in range(30))
+    with pytest.raises(mc.ConformalError, match=r"Column 'a' holds numbers.* --text 'a'"):
+        read(content)
+
+
+def test_a_few_such_values_are_levels(read):
+    assert read("a,b\n36 months,2wd\n60 months,4wd\n").iloc[0].tolist() == ["36 months", "2wd"]
+
+
+def test_a_word_for_a_gap_among_the_numbers_of_json(read):
+    table = read('{"a": 1.5}\n{"a": "NA"}\n{"a": null}\n{"a": 2}\n', "t.jsonl")
+    np.testing.assert_array_equal(table["a"], [1.5, np.nan, np.nan, 2])
+
+
+def test_excels_padded_dash_is_zero_and_a_bare_one_a_gap(read):
+    table = read("a,b,c\n 1.50 , $2.50 ,3\n -   , $-   ,-\n")
+    np.testing.assert_array_equal(table, [[1.5, 2.5, 3], [0, 0, np.nan]])
+
+
+@pytest.mark.parametrize(
+    "ending", ['Sum,,"11,400.00"', "All,,11400", "151,used,11400", "Total,,9\nSource: a survey,,"]
+)
+def test_totals_under_any_title(read, ending):
+    with pytest.raises(mc.ConformalError, match="row of totals, in line 152"):
+        read(f"{rows(',')}{ending}\n")
+
+
+def test_all_blocks_have_one_decimal_mark(tmp_path, monkeypatch):
+    monkeypatch.setattr("mlflow_conformal.files.text._BLOCK_BYTES", 8000)
+    (tmp_path / "t.csv").write_text("a,b\n" + "1.250,1\n" * 100 + "1.250.000,1\n")
+    with pytest.raises(mc.ConformalError, match="--decimal"):
+        list(Reader().chunks(tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "stated", "expected"),
+    [
+        (["2023-05-11"], "%Y-%d-%m", ["2023-11-05"]),
+        (["23-11-05"], "%y-%m-%d", ["2023-11-05"]),
+        (["01Jan2023"], "%d%b%Y", ["2023-01-01"]),
+        (["11/15/2023", "11/15/2023 13:00"], None, ["2023-11-15", "2023-11-15 13:00"]),
+        (["13/01/2023T10:00"], None, ["2023-01-13 10:00"]),
+    ],
+)
+def test_dates_as_stated_or_shown(read, cells, stated, expected):
+    table = read("\n".join(["a", *cells]), required=["a"], date_format=stated)
+    assert table["a"].tolist() == list(map(pd.Timestamp, expected))
+
+
+def test_dates_that_contradict_the_stated_format_are_refused(read):
+    with pytest.raises(mc.ConformalError, match="holds dates, but not in 2 rows"):
+        read("a,b\n13/05/2023,1\n11/05/2023,2\n", date_format="%m/%d/%Y")
+
+
+@pytest.mark.parametrize(
+    ("gap", "types"), [("?", kinds("y", "label")), (r"\N", label_type("y", np.array(["a", "b"])))]
+)
+def test_other_marks_of_a_missing_label(read, gap, types):
+    table = read(f"y\na\n{gap}\nb\n", types=types, targets=["y"], skip_unlabelled=True)
+    assert table["y"].tolist() == ["a", "b"]

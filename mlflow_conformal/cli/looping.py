@@ -53,16 +53,13 @@ def feedback(
     targets = targets_of(target, metadata_of(uri_of(version)), judge)
     calibration = judge.calibration_
     entity = options["entity"] or (calibration.sample_columns or {}).get("entity")
-    optional = [
-        ANSWER_ID,
-        *(name for key in keys for name in key),
-        *([str(entity)] if entity else []),
-    ]
-    types = kinds([*optional, *groups], "verbatim")
+    key_columns = [ANSWER_ID, *(name for key in keys for name in key)]
+    entities = [str(entity)] if entity else []
+    types = kinds([*groups, *entities], "label") | kinds(key_columns, "verbatim")
     for name in targets:
         types |= label_type(name, calibration.classes, calibration.target_kind)
     required = [*targets, *groups, *filter(None, [options["entity"]])]
-    reader = Reader(required, types, also=optional, targets=targets, **pop_file_options(options))
+    reader = Reader(required, types, targets=targets, **pop_file_options(options))
     table = reader.read(labels, allow_empty=True)  # A quiet day brings no labels.
     result = joining.feedback(uri, table, table[one_or_list(targets)], groups or None, **options)
     names = "alarm alarms reasons counted matched unmatched repeated conflicting answers waiting"

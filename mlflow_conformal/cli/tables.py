@@ -48,7 +48,7 @@ def kinds(names: Iterable[str], kind: str) -> dict[str, ColumnType]:
 def label_type(target: str, classes: Array | None, kind: str = "float") -> dict[str, ColumnType]:
     """Targets are text if the classes are, and of ``kind`` if there are no classes."""
     if classes is not None and isinstance(classes.tolist()[0], str):
-        return {target: ColumnType(target, "text", "", fragile=classes.tolist())}
+        return {target: ColumnType(target, "text", "", fragile=classes.tolist(), gap="nan")}
     if classes is not None:
         kind = "boolean" if classes.dtype == bool else "label"
     return kinds([target], kind)

@@ -66,16 +66,16 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def key_text(values: Array, name: str) -> Array:
-    """A key column as text."""
+    """A key column as text, without the spaces that aligned files put around it."""
     cells = values.tolist() if values.dtype.kind != "M" else list(values)
     for cell in cells:
         if not isinstance(cell, str | int) and not _is_exact(cell):
             raise ConformalError(
                 f"The key {name!r} holds {cell!r}, which names no row. Give each row a text, a "
-                "date or a whole number, "
-                "and send other numbers, or those of over 15 digits, as text in JSON."
+                "date or a whole number, and send other numbers, or those of over 15 digits, as "
+                "text in JSON."
             )
-    return np.array(list(map(_as_text, cells)), object)
+    return np.array([_as_text(cell).strip() for cell in cells], object)
 
 
 def _is_exact(cell: Any) -> bool:

@@ -13,7 +13,9 @@ from mlflow_conformal.inputs.columns import ColumnType
 from mlflow_conformal.inputs.spelling import GAP_WORDS, tidied
 
 _TRUTH, _DATED = {"true": True, "false": False}, ("datetime", "date")
+_KNOWN_TRUTH = _TRUTH | {"t": True, "f": False}  # As PostgreSQL writes them.
 _GAPS = GAP_WORDS | {r"\N"}  # Databases write \N for NULL.
+_SCALARS = {str, int, float}
 
 
 class ColumnParser:
@@ -39,21 +41,21 @@ class ColumnParser:
             return self._dates(column) if self._holds_dates(column, kind) else column
         if kind == "text" and not self._options.types[column.name].dtype:
             return column.map(spell, na_action="ignore")
+        if content in ("mixed", "mixed-integer") and {*map(type, column.dropna())} <= _SCALARS:
+            return self._from_text(column.map(str, na_action="ignore").fillna(""), kind)
         return column.astype(float) if content == "decimal" else column
 
     def _from_text(self, raw: pd.Series, kind: str) -> pd.Series:
         if kind in ("text", "verbatim"):
             return _known_text(raw, self._options.types[raw.name]) if kind == "text" else raw
         cells, wanted = raw.str.strip(), kind in ("float", "whole")
-        numbers = None if kind in _DATED else self._numbers.read(cells, wanted)
+        numbers = None if kind in _DATED else self._numbers.read(raw, wanted)
         if numbers is not None and not _are_codes(cells, numbers, kind):
             return numbers
         present = cells.mask(cells.isin(_GAPS))
         if self._holds_dates(present, kind):
             return self._dates(present)
-        truth = (
-            _TRUTH | {"t": True, "f": False} if kind == "boolean" else _TRUTH
-        )  # As in PostgreSQL.
+        truth = _KNOWN_TRUTH if kind == "boolean" else _TRUTH
         if (lowered := present.str.lower()).dropna().isin(truth).all():
             return lowered.astype(object).map(truth)
         if kind == "label":  # It may well be "None" or "NA".
@@ -63,7 +65,10 @@ class ColumnParser:
     def _holds_dates(self, cells: pd.Series, kind: str) -> bool:
         if kind or not self._options.infer_dates:
             return kind in _DATED
-        return bool(cells.str.fullmatch(DATE, na=False).sum() > 0.9 * cells.count())
+        dated = cells.str.fullmatch(DATE, na=False)
+        if stated := self._options.date_format:
+            dated |= pd.to_datetime(cells, format=stated, errors="coerce", utc=True).notna()
+        return bool(dated.sum() > 0.9 * cells.count())
 
     def _dates(self, cells: pd.Series) -> pd.Series:
         return read_dates(cells, self._options.date_format, self._formats[cells.name])

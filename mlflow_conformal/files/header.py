@@ -17,7 +17,7 @@ from mlflow_conformal.inputs.spelling import GAP_WORDS, tidied
 HEAD_ROWS = 60
 Rows = Iterator[tuple[int, list[str]]]  # Where the file has each row, and its cells.
 NUMBER_GAPS = {word.lower() for word in GAP_WORDS} | {"?", "-", "–", "—", ".", "n.a.", r"\n"}
-_is_number = re.compile(r"\s*[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?\s*").fullmatch
+is_number = re.compile(r"\s*[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?\s*").fullmatch
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def loosely(name: object) -> str:
 
 def count_wanted(rows: list[list[str]], options: Options) -> list[int]:
     """How many required names each row has. A number may stand in any row, so it does not count."""
-    names = {loosely(name) for name in options.required if not _is_number(name)}
+    names = {loosely(name) for name in options.required if not is_number(name)}
     return [len(names.intersection(map(loosely, row))) for row in rows]
 
 
@@ -63,13 +63,13 @@ def find_header(table: Rows, options: Options) -> tuple[list[str], Rows]:
     place = max(range(len(rows)), key=lambda k: (hits[k], 2 * filled[k] > usual, -k))
     header, start = rows[place], place + 1
     below = [k for k in range(start, len(rows)) if filled[k] and rows[k] != header]
-    numbers = Counter(j for k in below for j, cell in enumerate(rows[k]) if _is_number(cell))
+    numbers = Counter(j for k in below for j, cell in enumerate(rows[k]) if is_number(cell))
 
     def is_data(k: int) -> bool:
         """Whether a row is full, and has no words in the columns that mostly hold numbers."""
         cells = [cell for j, cell in enumerate(rows[k]) if 2 * numbers[j] > len(below)]
         full = len(rows[k]) >= len(header) and 2 * filled[k] > len(header)
-        return full and all(_is_number(cell) or loosely(cell) in NUMBER_GAPS for cell in cells)
+        return full and all(is_number(cell) or loosely(cell) in NUMBER_GAPS for cell in cells)
 
     sure = options.header or hits[place] > max((hits[k] for k in below), default=0)
     if (names := list(filter(None, header))) == list(map(str, range(len(names)))):
@@ -77,7 +77,7 @@ def find_header(table: Rows, options: Options) -> tuple[list[str], Rows]:
     if options.header is False:
         header = list(map(str, range(mode(len(rows[k]) for k in [place, *below]))))
         start = place = next(k for k, row in enumerate(rows) if len(row) >= len(header))
-    elif not sure and any(map(_is_number, header)) and is_data(place):
+    elif not sure and any(map(is_number, header)) and is_data(place):
         raise ConformalError(
             f"The file has no header, only rows such as {listing(header)}. Pass --no-header, which "
             f"names the columns 0 to {len(header) - 1}, or --header if these are their names."

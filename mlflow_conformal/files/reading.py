@@ -19,9 +19,10 @@ class Reader(Options):
 
     def read(self, path: Path, allow_empty: bool = False) -> pd.DataFrame:
         """The whole table."""
-        [(table, _)] = self.chunks(path, whole=True)
+        [(table, raw)] = self.chunks(path, whole=True)
         if table.empty and not allow_empty:
-            raise ConformalError(f"{path}: It has a header but no rows.")
+            fault = "No row has a target." if len(raw) else "It has a header but no rows."
+            raise ConformalError(f"{path}: {fault}")
         return table
 
     def chunks(self, path: Path, whole: bool = False) -> Iterator[tuple[pd.DataFrame, ...]]:
@@ -42,15 +43,17 @@ class Reader(Options):
         """Which rows lack a label. It is an error unless they are to be skipped."""
         # R writes NA for a missing label, but it is also a region. Only a model's classes tell.
         unknown = [name for name, of in self.types.items() if of.kind == "label"]
-        worded = labels.filter(unknown).isin(GAP_WORDS - {"None"}).any(axis=1)
+        worded = labels.filter(unknown).isin(GAP_WORDS - {"None"} | {"?"}).any(axis=1)
         missing = labels.isna().any(axis=1) | (worded & self.skip_unlabelled)
         if missing.any():
             fault = f"The target {listing(labels)} is missing in {where(labels.index[missing])}."
-            if missing.all() or not self.skip_unlabelled:
+            if not self.skip_unlabelled:
                 remedy = "No row has one." if missing.all() else "Pass --skip-unlabelled to go on."
                 raise ConformalError(f"{fault} {remedy}")
             warn(f"{fault} Those rows are skipped.", stacklevel=1)
         elif worded.any():
-            fault = f"The target has a class such as NA or NULL in {where(labels.index[worded])}."
+            fault = (
+                f"The target has a class such as NA, NULL or ? in {where(labels.index[worded])}."
+            )
             warn(f"{fault} If it means a missing label, pass --skip-unlabelled.", stacklevel=1)
         return missing

@@ -63,7 +63,7 @@ def _json_objects(lines: Iterator[str], options: Options) -> Iterator[pd.DataFra
     objects, header, done = _objects(lines), list[str](), 0
     while (batch := list(islice(objects, _OBJECTS_A_BLOCK))) or not done:
         block = pd.DataFrame(batch, _numbered(done, len(batch)), dtype=object)
-        header = list(dict.fromkeys([*header, *block]))
+        header = list(dict.fromkeys([*header, *block])) or list(options.types)
         done = done + max(len(batch), 1)
         names = {header[place]: name for place, name in name_columns(header, options).items()}
         yield block.reindex(columns=list(names)).rename(columns=names)

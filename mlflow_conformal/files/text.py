@@ -21,10 +21,12 @@ from mlflow_conformal.files.header import (
     Rows,
     count_wanted,
     find_header,
+    is_number,
     name_columns,
 )
+from mlflow_conformal.files.totals import row_of_totals
 
-_BLOCK_BYTES, _LONGEST_CELL = 40_000_000, 2**24
+_BLOCK_BYTES, _LONGEST_CELL, _LINES_OF_PROSE = 40_000_000, 2**24, 5
 # A quoted cell with spaces around it, its own quotes doubled or, as R writes them, escaped.
 _QUOTED = r'(?<![^{0}]) *?(?:("(?:[^"]|"")*+")|("(?:[^"\\]|\\.)*+")) *?(?![^{0}\r\n])'
 # Empty cells, and what database clients print: a rule under the header, and "(150 rows)".
@@ -40,7 +42,7 @@ def delimited(lines: Iterator[str], options: Options) -> Iterator[pd.DataFrame]:
     """The cells of CSV and its like."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     head = list(islice(lines, HEAD_ROWS))
-    separator = options.separator or max(",;\t| ", key=lambda one: _merit(head, one, options))
+    separator = options.separator or _find_separator(head, options)
     rows = _split(chain(head, lines), separator, options)
     # R gives its row names no heading. Between commas, the extra cell may be half of a number.
     row_names = separator != "," or "".join(head[-1:]).startswith('"')
@@ -49,14 +51,22 @@ def delimited(lines: Iterator[str], options: Options) -> Iterator[pd.DataFrame]:
         yield block
 
 
-def _merit(head: list[str], separator: str, options: Options) -> tuple[int, bool, int, int]:
-    """The best separator shows most wanted names, and then the evenest rows."""
+def _find_separator(head: list[str], options: Options) -> str:
+    """The one that shows most wanted names, and then the evenest rows."""
+    merits = {one: _merit(head, one, options) for one in ",;\t| "}
+    best = [one for one, merit in merits.items() if merit == max(merits.values())]
+    if len(best) > 1 and merits[best[0]][1]:
+        raise ConformalError(f"{listing(best)} all split its rows evenly. Pass --separator.")
+    return best[0]
+
+
+def _merit(head: list[str], separator: str, options: Options) -> tuple[int, bool, int]:
     rows = [row for _, row in _split(head, separator, options, strict=False) if row] or [[]]
     hits, width = max(zip(count_wanted(rows, options), widths := [*map(len, rows)], strict=True))
     if separator == " ":  # It also separates words, so only wanted names over columns count.
-        return hits * (mode(widths) >= width), False, 0, 0
+        return hits * (mode(widths) >= width), False, 0
     width = width if hits else mode(widths)
-    return hits, width > 1, widths.count(width), width
+    return hits, width > 1, widths.count(width)
 
 
 def _split(lines: Iterable[str], separator: str, options: Options, strict: bool = True) -> Rows:
@@ -90,10 +100,14 @@ def _split(lines: Iterable[str], separator: str, options: Options, strict: bool 
 
 def _holds_rows(row: list[str], separator: str) -> bool:
     """Whether two stray quotes, such as ditto marks, have made one cell of whole rows."""
-    cell = max(row, key=lambda one: ("\n" in one or "\r" in one) * one.count(separator))
-    expected = len(re.findall("[\r\n]+", cell)) * (len(row) - 1)
-    prose = separator == "," and 2 * len(re.findall(r"\w,\s", cell)) >= expected
-    return expected == cell.count(separator) > 0 and not prose
+    cell = max(row, key=lambda one: len(one.splitlines()) + one.endswith(("\r", "\n")))
+    text = separator.join(one if one is cell else one.replace(separator, "") for one in row)
+    lines = [line.split(separator) for line in text.splitlines() if line]
+    if min(len(row), len(lines)) == 1 or {*map(len, lines)} != {len(row)}:
+        return False
+    # Prose may hold as many separators by chance, but hardly so often, or between numbers.
+    numbers = any(all(map(is_number, column)) for column in zip(*lines, strict=True))
+    return numbers or len(lines) > _LINES_OF_PROSE or cell[0] in f"{separator}\r\n"
 
 
 def text_blocks(
@@ -101,7 +115,7 @@ def text_blocks(
 ) -> Iterator[pd.DataFrame]:
     """The wanted columns, in at least one block. ``unit`` is what the rows' numbers count."""
     head = list(islice(rows, HEAD_ROWS))
-    if row_names and {len(row) for _, row in head if row and row[-1]} == {len(header) + 1}:
+    if row_names and {row[-1].strip() and len(row) for _, row in head if row} == {len(header) + 1}:
         header = ["", *header]
     names, width = name_columns(header, options), len(header)
     most = 1 + _BLOCK_BYTES // max([800, *(sum(map(getsizeof, row)) for _, row in head)])
@@ -129,21 +143,9 @@ def text_blocks(
             cells, numbers = [], []
         cells += row
         numbers.append(number)
-    if cells and _ends_in_totals([cells[k::width] for k in range(width)]):
-        raise ConformalError(f"It ends in a row of totals, in {unit} {numbers[-1]}. Remove that.")
+    if cells and (last := row_of_totals(cells, width)) is not None:
+        raise ConformalError(f"It ends in a row of totals, in {unit} {numbers[last]}. Remove that.")
     if skipped:
         labels = pd.Index(skipped, name=unit)
         warn(f"Skipped {where(labels)}: empty, a rule or a repeated header.", stacklevel=1)
     yield block()
-
-
-def _ends_in_totals(columns: list[list[str]]) -> bool:
-    """Whether the last row alone says Total, or has a like word or none and adds a column up."""
-    *above, title = next(column for column in columns if column[-1].strip())
-    if re.fullmatch(r"\s*(Grand |GRAND )?(Totals?|TOTALS?|(?<=d )total):?\s*", title):
-        return title not in above
-    *above, title = columns[0]
-    if title in above or not re.search(r"(?i)^\s*$|\b(tota+l[es]?|sum(a|me)?|gesamt\w*)\b", title):
-        return False
-    numbers = (pd.to_numeric(pd.Series(one).str.replace(",", "."), "coerce") for one in columns)
-    return any((n > 0).sum() > 3 and abs(n.sum() / n.iloc[-1] - 2) < 1e-3 for n in numbers)

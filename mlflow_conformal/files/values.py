@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import product
 
 import pandas as pd
@@ -25,14 +25,20 @@ _DECORATED = (
     r"([+-]?[\d.,]*\d( ?%|°.?| [^\s\d]{1,4})|\([\d.,]+\)"
     r"|([A-Z]{3} ?|[^\s\d]{1,3} |[$£¥฿₠-⃀])?[+-]?\d*[.,]\d+([a-zµ²³/]{2,4}|[gms])?)"
 )
+# Any one number with a sign, a bound or a unit, in a column too varied for those to be levels.
+_AMOUNT = rf"[(<>≤≥~+-]? ?({_CURRENCY})?(\d+(,\d\d\d?)*(\.\d+)?|[\d.]*\d,\d+)\D{{0,7}}"
+_MOST_LEVELS = 20
+_ZERO_OF_EXCEL = rf"^ (({_CURRENCY}) *)?-   $"  # Its accounting format writes 0 as a padded dash.
 _LEVEL = r"([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or )?more)|[\d.]+ ?[AaPp][Mm])"  # Such as 4+ and 9 am.
 DATE = (
     r"(\d{1,4}[-/.](0?[1-9]|[1-3]\d)[-/.]\d{2,4}|\d{4}[-/.]\d{1,2}[-/.]\d"
     r"|\d{1,2}[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d{1,2},? \d{4})(,?[ T].*)?"
 )
-_ORDERS = ("dmY", "mdY", "dmy", "mdy", "Ymd", "dbY", "dby", "dBY", "bdY", "BdY")
+_ORDERS = ("dmY", "mdY", "dmy", "mdy", "Ymd", "ymd", "dbY", "dby", "dBY", "bdY", "BdY")
 _DAYS = [mark.join("%" + part for part in order) for order in _ORDERS for mark in "/.- "]
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+_PLAIN_DAYS = [day for day in _DAYS if re.search("^%Y|%[bB]", day)]
+_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
+_CLOCKS += ["T%H:%M", "T%H:%M:%S"]
 
 
 class NumberReader:
@@ -41,8 +47,9 @@ class NumberReader:
     def __init__(self, first: pd.DataFrame, stated: str | None) -> None:
         self._first, self._stated = first.head(1000), stated
 
-    def read(self, cells: pd.Series, wanted: bool) -> pd.Series | None:
+    def read(self, raw: pd.Series, wanted: bool) -> pd.Series | None:
         """The column as numbers. None if it is text: an error, if numbers are ``wanted``."""
+        cells = raw.str.strip()
         with suppress(pa.ArrowInvalid):  # The usual case needs no pattern for every cell.
             plain = _cast(cells.mask(cells.isin(GAP_WORDS)))
             pointed = cells[cells.str.contains(".", regex=False)][:100].tolist()
@@ -50,7 +57,7 @@ class NumberReader:
                 return plain
         if not wanted and _bare(cells.head(1000)).str.fullmatch(r"\D+").sum() > 500:
             return None
-        bare = _bare(cells)
+        bare = _bare(cells.mask(raw.str.fullmatch(_ZERO_OF_EXCEL), "0"))
         fits = {mark: bare.str.fullmatch(_NUMBER[mark]) for mark in self._stated or ".,"}
         mark = max(fits, key=lambda one: fits[one].sum())
         if not fits[mark].all():
@@ -62,20 +69,22 @@ class NumberReader:
         return _cast(bare.reindex(cells.index))
 
     @cached_property
-    def _shown(self) -> set[str]:
+    def _marks(self) -> set[str]:
+        """Those of the first rows, and then also those that later rows were read with."""
         return {m for _, cells in self._first.items() for m in _only_mark(_bare(cells.str.strip()))}
 
     def _decimal_mark(self, marked: pd.Series) -> str:
-        marks = self._shown.union(_only_mark(marked))
-        # Semicolons separate cells where commas are decimal, and there 1.234 may be a thousand.
-        if not marks and "." in marked.iloc[0] and self._first.attrs.get("separator") != ";":
-            return "."
+        marks = self._marks
+        marks.update(_only_mark(marked))
+        # Only where commas separate the cells is 1.234 surely no thousand.
+        if not marks and "." in marked.iloc[0] and self._first.attrs.get("separator", ",") in ", ":
+            marks.add(".")
         if len(marks) != 1:
             raise ConformalError(
                 f"Column {marked.name!r} has numbers such as {marked.iloc[0]!r}, and the file does "
                 "not show one decimal mark. Pass --decimal . or --decimal , or, for codes, --text."
             )
-        return marks.pop()
+        return min(marks)
 
 
 def _only_mark(cells: pd.Series) -> str:
@@ -86,17 +95,21 @@ def _only_mark(cells: pd.Series) -> str:
 
 def _bare(cells: pd.Series) -> pd.Series:
     """The cells that are not missing, without their one currency."""
-    bare = cells[~cells.str.lower().isin(NUMBER_GAPS)].str.normalize("NFKC").str.replace("−", "-")
-    found = re.search(_CURRENCY, "".join(bare[bare.str.contains(_CURRENCY)].head(1)))
-    sign = found and re.escape(found[0])
-    return bare.str.replace(f"^([+-]?){sign} ?| ?{sign}$", r"\1", regex=True) if sign else bare
+    bare = cells[~cells.str.lower().isin(NUMBER_GAPS)].str.normalize("NFKC")
+    bare = bare.str.replace("^[−–]", "-", regex=True)
+    if found := re.search(_CURRENCY, "".join(bare[bare.str.contains(_CURRENCY)].head(1))):
+        sign = re.escape(found[0])
+        bare = bare.str.replace(f"^([+(-]?){sign} *| ?{sign}$", r"\1", regex=True)
+        bare = bare.str.replace(r"^\((.*)\)$", r"-\1", regex=True)  # As accountants write a loss.
+    return bare
 
 
 def _refuse_strays(cells: pd.Series, fits: pd.Series, wanted: bool) -> None:
     """Raise if the column is plainly meant for numbers, which as text it would no longer be."""
     strays, varied = cells[~fits], cells[fits].nunique() > 10
-    words = strays[~strays.str.fullmatch(_DECORATED)]
-    few = len(words) <= 0.1 * len(cells) or (varied and words.nunique() <= 3 and fits.mean() > 0.5)
+    amounts = f"{_DECORATED}|{_AMOUNT}" if cells.nunique() > _MOST_LEVELS else _DECORATED
+    words = strays[~strays.str.fullmatch(f"({amounts})")]
+    few = len(words) <= 0.1 * len(cells) or (varied and words.nunique() <= 6 and fits.mean() > 0.5)
     if wanted or (few and (varied or not strays.str.fullmatch(_LEVEL).all())):
         remedy = "" if wanted else f", or pass --text {cells.name!r} to read the column as text"
         raise ConformalError(
@@ -110,36 +123,55 @@ def _cast(cells: pd.Series) -> pd.Series:
     text = pa.array(cells, pa.string(), from_pandas=True)
     numbers = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
     with suppress(pa.ArrowInvalid):
-        numbers = text.cast(pa.int64()).to_numpy() if (numbers % 1 == 0).all() else numbers
+        numbers = (
+            text.cast(pa.int64()).to_numpy() if (numbers.round() == numbers).all() else numbers
+        )
     return pd.Series(numbers, cells.index)
 
 
-def read_dates(cells: pd.Series, stated: str | None, formats: list[str]) -> pd.Series:
-    """The column as dates. ``formats`` keeps those that fit, for the column's next block."""
+def read_dates(cells: pd.Series, stated: str | None, days: list[str]) -> pd.Series:
+    """The column as dates. ``days`` keeps the formats that fit, for the column's next block."""
     texts = cells.str.replace(", ", " ").str.replace(" ?(UTC|GMT)$", "Z", regex=True)
     refuse_mixed_zones(texts, title := f"Column {cells.name!r}")
+    examples = texts[~texts.str.count(":").duplicated()].dropna()  # Midnight may have no time.
+    own = _fitting(examples, [stated.replace(", ", " ")] if stated else [])
     with suppress(ValueError):
-        return pd.to_datetime(texts, format="ISO8601", utc=(utc := has_zones(texts)))
-    example = texts.dropna().iloc[0]
-    own = [stated.replace(", ", " ")] if stated else []
-    tried = formats or _fitting(example, own) or _fitting(example, _DAYS) or ["ISO8601"]
-    readings = {one: pd.to_datetime(texts, format=one, errors="coerce", utc=utc) for one in tried}
+        return _as_times(texts, own[0] if own else "ISO8601", "raise")
+    # Another column's format may have been stated, but then this one's order is not guessed.
+    tried = days or own or _fitting(examples, _PLAIN_DAYS if stated else _DAYS) or ["ISO8601"]
+    readings = {day: _reading(texts, _spellings(examples, day) or [day]) for day in tried}
     best = max(readings.values(), key=pd.Series.count)
-    formats[:] = [one for one in tried if readings[one].count() == best.count()]
-    remedy = "Write them as 2024-05-31, or pass --date-format, as in %d/%m/%Y or %m/%d/%y."
+    days[:] = [day for day in tried if readings[day].count() == best.count()]
     if len(unread := cells[best.isna() & cells.notna()]):
-        fault = f"but not in {where(unread.index)}: {unread.iloc[0]!r}"
-        raise ConformalError(f"{title} holds dates, {fault}. {remedy}")
-    if not all(readings[one].equals(best) for one in formats):
-        raise ConformalError(f"{title} has {example!r}: day first or month first? {remedy}")
+        raise ConformalError(
+            f"{title} holds dates, but not in {where(unread.index)}: {unread.iloc[0]!r}. Write "
+            "them as 2024-05-31, or pass --date-format, as in %d/%m/%Y or %m/%d/%y."
+        )
+    if not all(readings[day].equals(best) for day in days):
+        raise ConformalError(
+            f"{title} has {examples.iloc[0]!r}, and does not show which number is the day. Pass "
+            f"--date-format {' or '.join(map(repr, days))}."
+        )
     return best
 
 
-def _fitting(example: str, days: list[str]) -> list[str]:
-    """The formats that read the example: one of ``days``, then any time of day and zone."""
+def _as_times(texts: pd.Series, spelling: str, errors: str = "coerce") -> pd.Series:
+    return pd.to_datetime(texts, format=spelling, errors=errors, utc=has_zones(texts))
+
+
+def _reading(texts: pd.Series, spellings: list[str]) -> pd.Series:
+    return reduce(pd.Series.fillna, (_as_times(texts, one) for one in spellings))
+
+
+def _fitting(examples: pd.Series, days: list[str]) -> list[str]:
+    return [day for day in days if _spellings(examples.head(1), day)]
+
+
+def _spellings(examples: pd.Series, day: str) -> list[str]:
+    """The formats that read any example: ``day``, and then any time of day and zone."""
     found = []
-    for spelling in map("".join, product(days, _CLOCKS, ("", "%z", " %z"))):
+    for example, clock, zone in product(examples, _CLOCKS, ("", "%z", " %z")):
         with suppress(ValueError, re.error):
-            datetime.strptime(example, spelling)
-            found.append(spelling)
+            datetime.strptime(example, day + clock + zone)
+            found.append(day + clock + zone)
     return found
