@@ -18,6 +18,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mlflow_conformal.core.categories import rows_by_code
+from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.endpoint.inbox import Inbox
@@ -77,6 +78,7 @@ class Match(NamedTuple):
     ----------
     labels, places
         For each answer that got its first label: that label's position, and the answer's place.
+        A request's rows keep their order, in which the monitor finds dependence.
     unmatched, repeated, conflicting, reused
         Masks of the labels that match no answer; that came before; that came before with another
         value; and whose key was answered again after its label.
@@ -154,6 +156,7 @@ class Ledger:
     def match(self, hashes: Array, values: Array) -> Match:
         """Look labels up by the distinct ``hashes`` of their keys. ``values`` are hashes too."""
         labels, places = self._index.find(hashes)
+        labels, places = take_rows((labels, places), np.argsort(places))
         known, earlier = self._index.find(places)
 
         def having(positions: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
-from mlflow_conformal.core.checks import as_amount, as_count, as_level, capped, suffix
+from mlflow_conformal.core.checks import as_amount, as_count, as_level, capped, generator, suffix
 from mlflow_conformal.core.contracts import Outcomes, Request
 from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.core.guarantee import Guarantee
@@ -167,7 +167,9 @@ def _unlearnt(ledger: Ledger, live: ModelVersion, judge: ConformalPredictor[Any]
         one[Y] = judge.calibration_.scorer.targets(one[Y])
     record = to_record(joined(list(map(to_table, tables))).sort_by(SERVED_AT))
     latest = np.flatnonzero(~pd.Index(record[OUTCOME]).duplicated("last"))
-    return take_rows(record, latest[-REPLAYED_ROWS:])
+    # A request's rows were answered at once. If they are sorted, a stream would fit the last ones.
+    order = np.lexsort((generator(0, "renewal").random(len(latest)), record[SERVED_AT][latest]))
+    return take_rows(record, latest[order][-REPLAYED_ROWS:])
 
 
 def _usual_delay(record: Record) -> int:
