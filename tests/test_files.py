@@ -566,7 +566,9 @@ def test_two_separators_that_fit_a_file_without_a_header_are_asked_about(read):
     assert read(content, header=False, separator=";").iloc[0].tolist() == [1.5, 2.5, 3.5]
 
 
-@pytest.mark.parametrize("spelling", ["{}kg", "{} sq ft", "${}.1M", "1,{:02},000", "{}.5-", "<0.{}"])
+@pytest.mark.parametrize(
+    "spelling", ["{}kg", "{} sq ft", "${}.1M", "1,{:02},000", "{}.5-", "<0.{}"]
+)
 def test_many_numbers_with_a_unit_or_a_sign_are_no_text_unless_asked(read, spelling):
     content = "a;b\n" + "".join(f"{spelling.format(k)};1\n" for k in range(30))
     with pytest.raises(mc.ConformalError, match=r"Column 'a' holds numbers.* --text 'a'"):

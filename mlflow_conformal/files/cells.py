@@ -49,7 +49,7 @@ class ColumnParser:
         if kind in ("text", "verbatim"):
             return _known_text(raw, self._options.types[raw.name]) if kind == "text" else raw
         cells, wanted = raw.str.strip(), kind in ("float", "whole")
-        numbers = None if kind in _DATED else self._numbers.read(raw, wanted)
+        numbers = None if kind in _DATED else self._numbers.read(cells, raw, wanted)
         if numbers is not None and not _are_codes(cells, numbers, kind):
             return numbers
         present = cells.mask(cells.isin(_GAPS))
@@ -76,7 +76,9 @@ class ColumnParser:
 
 def _are_codes(cells: pd.Series, numbers: pd.Series, kind: str) -> bool:
     """Whether numbers would respell a label such as 007, or make two values one, as 07 and 7."""
-    if kind not in ("", "label") or not cells.str.match(r"0\d|\d+[eE]\d|\d{16}").any():
+    if kind not in ("", "label") or (numbers.head(100) % 1 > 0).any():
+        return False
+    if not cells.str.match(r"0\d|\d+[eE]\d|\d{16}").any():
         return False
     cells = cells[numbers.notna()]
     lost = numbers.nunique() < cells.nunique() or (kind and cells.str.match(r"0\d|\d+[eE]").any())

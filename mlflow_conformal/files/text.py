@@ -75,7 +75,7 @@ def _split(lines: Iterable[str], separator: str, options: Options, strict: bool 
 
     def standard(line: str) -> str:
         line = line.expandtabs(1).strip() + "\n" if separator == " " else line
-        starts_row = options.quotes and reader.line_num == done
+        starts_row = '"' in line and options.quotes and reader.line_num == done
         if starts_row and (' "' in line or '" ' in line or '\\"' in line):
             return quoted.sub(lambda cell: cell[1] or cell[2].replace('\\"', '""'), line)
         return line

@@ -47,9 +47,8 @@ class NumberReader:
     def __init__(self, first: pd.DataFrame, stated: str | None) -> None:
         self._first, self._stated = first.head(1000), stated
 
-    def read(self, raw: pd.Series, wanted: bool) -> pd.Series | None:
-        """The column as numbers. None if it is text: an error, if numbers are ``wanted``."""
-        cells = raw.str.strip()
+    def read(self, cells: pd.Series, raw: pd.Series, wanted: bool) -> pd.Series | None:
+        """Stripped cells as numbers. None if they are text: an error, if numbers are wanted."""
         with suppress(pa.ArrowInvalid):  # The usual case needs no pattern for every cell.
             plain = _cast(cells.mask(cells.isin(GAP_WORDS)))
             pointed = cells[cells.str.contains(".", regex=False)][:100].tolist()

@@ -271,7 +271,7 @@ class EstimatorModel(Model, kind="estimator_model"):
         same_task = (self._own_classes is None) == (self.classes_ is None)
         plain = self.n_outputs_ is None and self.selection_.kind != "logits"
         fast = self.forest is not None and same_task and plain
-        if not fast and not (self.has_votes and (summaries or silent is not None)):
+        if not fast and not ((summaries or silent is not None) and self.has_votes):
             return super()._run(batch, summaries)
         if len(batch) == 0:
             return super()._run(batch, ()) | {one: one(Votes.none()) for one in summaries}

@@ -87,6 +87,7 @@ def shift(anchor: Numbers, unit: Numbers, score: Numbers, side: Side) -> Array:
     end: Array = np.abs(anchor)
     end *= slack
     end += anchor
+    score = np.asarray(score)[()]  # A scalar's arithmetic is quicker than an array's.
     end += score * (1 + slack * np.sign(score)) * unit
     return end
 

@@ -13,7 +13,7 @@ from mlflow_conformal.core.checks import suffix
 from mlflow_conformal.core.contracts import Claim, Field, Metric, Outcomes, PValues
 from mlflow_conformal.core.errors import ConformalError
 from mlflow_conformal.core.limits import PIECE_CELLS
-from mlflow_conformal.core.threads import pieces
+from mlflow_conformal.core.threads import across_cores
 from mlflow_conformal.core.types import Array, Numbers
 from mlflow_conformal.inputs.fingerprints import fingerprints, uniform_draws
 from mlflow_conformal.inputs.table import Table
@@ -173,10 +173,14 @@ class ClassAnswers(ConformalAnswers):
             return tally.p_value(draws.tau)
         p = np.empty(probabilities.shape)
         given: list[Any] = [draws.tau, draws.u, *self._pairs]
-        for piece in pieces(len(p), PIECE_CELLS // len(self._scorer.classes)):
+
+        def fill(piece: slice) -> None:
             tau, u, *pairs = (v[piece] if np.shape(v)[:1] == (len(p),) else v for v in given)
             tally = ranking.tally(self._scorer.score, [probabilities[piece]], u, Placement(*pairs))
             p[piece] = tally.p_value(tau)
+
+        rows = PIECE_CELLS // len(self._scorer.classes)
+        across_cores(fill, len(p), least=rows, most=rows)
         return p
 
     def _own_p_values(self, y: Array, draws: Draws) -> Array:
