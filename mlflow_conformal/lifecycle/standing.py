@@ -224,7 +224,7 @@ class Standing:
         vacuous = self._last_batch.terms.vacuous if self._last_batch else None
         sentences += filter(None, [dependence_in(history), vacuous])
         if len(history) > 1:
-            sentences.append(f"In all, it is {rate_in(history)}.")
+            sentences.append(f"Over all checks, {spelled_out(what)} is {rate_in(history)}.")
         if others and (evidence := self.evidence) is not None:
             tests = tested_claims(evidence).query("overall and counted > 0").set_index("subject")
             for name in tests.index.intersection([subject(one, ALL, ALL) for one in others]):
