@@ -247,12 +247,3 @@ def test_a_grouping_of_some_calls_makes_no_group_of_the_others(store):
     mc.feedback(URI, X, y, groups="shop")
     groups = mc.renew(URI, dry_run=True).evidence.groups("shop")
     assert (groups.codes < 0).sum() == 60
-
-
-def test_dependence_shows_in_the_order_of_a_requests_rows(store):
-    live()
-    X, _ = rows(2000, 1)
-    y = X["h"] + np.repeat(np.random.default_rng(0).normal(size=20), 100)
-    reply = endpoint().predict(X)
-    result = mc.feedback(URI, reply[::-1], y[::-1])
-    assert result.history["units"].item() < 30 and not result.alarm

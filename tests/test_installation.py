@@ -122,6 +122,7 @@ def test_mlflow_run_builds_its_conda_environment(store, tmp_path):
         "--env-manager",
         "conda",
         CONDA_ENVS_PATH=str(tmp_path / "envs"),
+        CONDA_EXE=shutil.which("conda"),  # Otherwise MLflow takes any `activate` on the PATH.
     )
     assert mlflow.search_runs()["metrics.coverage_90"][0] > 0.8
 

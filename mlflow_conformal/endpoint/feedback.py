@@ -26,6 +26,7 @@ from mlflow_conformal.endpoint.records import (
     SERVED_AT,
     VERSION,
     Record,
+    in_order_by,
     joined,
     to_record,
     to_table,
@@ -302,7 +303,7 @@ class _Step:
         self, number: str, table: pa.Table
     ) -> tuple[ModelVersion, Record, list[RecordedReport]] | None:
         """A version's answers in the order of serving, and a report for each of their levels."""
-        inbox, record = self._ledger.inbox, to_record(table.sort_by(SERVED_AT))
+        inbox, record = self._ledger.inbox, in_order_by(to_record(table), SERVED_AT)
         version = unless_missing(inbox.client.get_model_version, inbox.name, number)
         if version is not None and number not in self._judges:
             self._judges[number] = load_judge(uri_of(version))
@@ -334,6 +335,8 @@ class _Step:
             path = inbox.store(to_table(record), "labelled")
             origin = Lineage.of(version, inbox).origin
             state.labelled.append(Labelled(path, state.step + 1, origin, len(record[Y])))
+            earliest = int(record[SERVED_AT].min().view(np.int64))
+            state.since[origin] = min(earliest, state.since.get(origin, earliest))
             for report in reports:
                 journal = Journal(version, "monitor", report.evaluation.level)
                 journal.start({"calibration_id": report.calibration_id})

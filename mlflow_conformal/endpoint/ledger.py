@@ -59,6 +59,8 @@ class State:
         The files of answers, and of the map from ids and keys to places in them.
     labelled, unmatched
         The latest files of labelled answers, and of labels that matched nothing.
+    since
+        When each origin served its earliest answer that has a label, in nanoseconds.
     """
 
     step: int = 0
@@ -69,6 +71,7 @@ class State:
     index: list[tuple[str, int]] = field(default_factory=list)
     labelled: list[Labelled] = field(default_factory=list)
     unmatched: list[str] = field(default_factory=list)
+    since: dict[str, int] = field(default_factory=dict)
 
 
 class Match(NamedTuple):
@@ -78,7 +81,6 @@ class Match(NamedTuple):
     ----------
     labels, places
         For each answer that got its first label: that label's position, and the answer's place.
-        A request's rows keep their order, in which the monitor finds dependence.
     unmatched, repeated, conflicting, reused
         Masks of the labels that match no answer; that came before; that came before with another
         value; and whose key was answered again after its label.
@@ -156,7 +158,7 @@ class Ledger:
     def match(self, hashes: Array, values: Array) -> Match:
         """Look labels up by the distinct ``hashes`` of their keys. ``values`` are hashes too."""
         labels, places = self._index.find(hashes)
-        labels, places = take_rows((labels, places), np.argsort(places))
+        labels, places = take_rows((labels, places), np.argsort(places))  # Ids are random.
         known, earlier = self._index.find(places)
 
         def having(positions: Array) -> Array:

@@ -10,8 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlflow_conformal.core.categories import spell
+from mlflow_conformal.core.checks import generator
 from mlflow_conformal.core.contracts import Field
 from mlflow_conformal.core.errors import ConformalError
+from mlflow_conformal.core.records import take_rows
 from mlflow_conformal.core.types import Array
 
 Record: TypeAlias = dict[str, Array]
@@ -58,6 +60,12 @@ def _to_array(column: pa.Array) -> Array | None:
     if len(lengths) != 1 or inner is None or column.null_count:
         return None
     return inner.reshape(len(column), lengths[0], *inner.shape[1:])
+
+
+def in_order_by(record: Record, time: str) -> Record:
+    """Sorted by a time. Rows that share it had no order, whatever their file's, so they mix."""
+    draws = generator(0, time).random(len(record[time]))
+    return take_rows(record, np.lexsort((draws, record[time])))
 
 
 def joined(tables: Sequence[pa.Table]) -> pa.Table:

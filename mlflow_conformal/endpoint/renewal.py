@@ -9,17 +9,25 @@ import numpy as np
 import pandas as pd
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
-from mlflow_conformal.core.checks import as_amount, as_count, as_level, capped, generator, suffix
+from mlflow_conformal.core.checks import as_amount, as_count, as_level, capped, suffix
 from mlflow_conformal.core.contracts import Outcomes, Request
 from mlflow_conformal.core.errors import ConformalError, count
 from mlflow_conformal.core.guarantee import Guarantee
 from mlflow_conformal.core.parts import changed
 from mlflow_conformal.core.records import take_rows
+from mlflow_conformal.core.types import Array
 from mlflow_conformal.endpoint.feedback import Lineage
 from mlflow_conformal.endpoint.inbox import Inbox
 from mlflow_conformal.endpoint.judging import LABELLED_AT, OUTCOME, RecordedReport, Y
 from mlflow_conformal.endpoint.ledger import REPLAYED_ROWS, Ledger, opened
-from mlflow_conformal.endpoint.records import SERVED_AT, Record, joined, to_record, to_table
+from mlflow_conformal.endpoint.records import (
+    SERVED_AT,
+    Record,
+    in_order_by,
+    joined,
+    to_record,
+    to_table,
+)
 from mlflow_conformal.evaluation.evidence import Evidence
 from mlflow_conformal.evaluation.gate import clearly_positive, tested_claims
 from mlflow_conformal.evaluation.report import Report
@@ -39,6 +47,13 @@ from mlflow_conformal.ranking.tracker import STEADY
 
 _FEWEST_MISSES, _DELAYS_A_REPLAY = 10, 20
 _MOST_VACUOUS = 0.02
+_EARLY, _FEW = 0.25, 0.02
+# One call's rows may all share one bad day, so together they count as no more than these.
+_ROWS_A_ROUND = 300
+_STILL_FILLING = (
+    "Labels are still coming for its earliest answers. The quickest labels may not be typical, so "
+    "it waits until those have stopped, or no answer waits."
+)
 Outcome = Literal["pass", "fail", "inconclusive"]
 
 
@@ -98,7 +113,8 @@ def renew(
         The alias that an endpoint follows, such as ``models:/price@champion``.
     delay : int, optional
         As for `Stream.run`. By default it is the number of answers that were usually served while
-        one waited for its label, and at most a twentieth of the replay.
+        one waited for its label. That is cut to a twentieth of the replay, unless the live
+        version's guarantee is ``approximate`` and it has not alarmed.
     tolerance, margin
         As for `gate`: how far the replay's coverage may fall short, and how much less efficient
         than the replay the live version may be.
@@ -143,7 +159,9 @@ def renew(
                     f"It has {count(rows, 'labelled answer')} to learn from, and needs {needed:,}."
                 )
                 return replace(result, reasons=[has], rows_needed=needed - rows)
-            replay = _replay(judge, record, level, delay or _usual_delay(record))
+            if _still_filling(ledger, live, record, needed):
+                return replace(result, reasons=[_STILL_FILLING])
+            replay = _replay(judge, record, level, delay or _usual_delay(record, live, judge))
         except ConformalError as error:
             return replace(
                 result, reasons=[f"{error} So only `recalibrate` can renew this version."]
@@ -167,15 +185,37 @@ def _unlearnt(ledger: Ledger, live: ModelVersion, judge: ConformalPredictor[Any]
         one[Y] = judge.calibration_.scorer.targets(one[Y])
     record = to_record(joined(list(map(to_table, tables))).sort_by(SERVED_AT))
     latest = np.flatnonzero(~pd.Index(record[OUTCOME]).duplicated("last"))
-    # A request's rows were answered at once. If they are sorted, a stream would fit the last ones.
-    order = np.lexsort((generator(0, "renewal").random(len(latest)), record[SERVED_AT][latest]))
-    return take_rows(record, latest[order][-REPLAYED_ROWS:])
+    # In order of serving, the last rows would be one shop's, or those with the quickest labels.
+    record = in_order_by(take_rows(record, latest), LABELLED_AT)
+    return take_rows(record, slice(-REPLAYED_ROWS, None))
 
 
-def _usual_delay(record: Record) -> int:
-    served = record[SERVED_AT]
-    waits = np.searchsorted(served, record[LABELLED_AT]) - np.arange(len(served))
-    return int(np.clip(np.median(waits), 1, max(len(served) // _DELAYS_A_REPLAY, 1)))
+def _still_filling(ledger: Ledger, live: ModelVersion, record: Record, rows: int) -> bool:
+    """Whether the latest labels are still about the model's earliest answers.
+
+    Slower labels may then be missing altogether, and they may be the larger ones.
+    """
+    state, served = ledger.state, record[SERVED_AT].view(np.int64)
+    since = state.since[Lineage.of(live, ledger.inbox).origin]
+    latest = record[LABELLED_AT] >= record[LABELLED_AT][-rows]
+    early = served[latest] - since <= _EARLY * (served.max() - since)
+    return bool(state.answers - state.settled > _FEW * len(served) and early.mean() > _FEW)
+
+
+def _round_sizes(record: Record) -> Array:
+    """For each row, how many labels came in the same call."""
+    _, calls, sizes = np.unique(record[LABELLED_AT], return_inverse=True, return_counts=True)
+    return np.asarray(sizes[calls])
+
+
+def _usual_delay(record: Record, live: ModelVersion, judge: ConformalPredictor[Any]) -> int:
+    times = np.sort(record[SERVED_AT])
+    served, labelled = (np.searchsorted(times, record[name]) for name in (SERVED_AT, LABELLED_AT))
+    delay = int(max(np.median(labelled - served), np.median(_round_sizes(record))))
+    # Rows that depend on each other would flatter a replay that learns sooner than a version can.
+    if judge.guarantee == Guarantee.APPROXIMATE and not has_alarmed(live):
+        return delay
+    return int(np.clip(delay, 1, max(len(times) // _DELAYS_A_REPLAY, 1)))
 
 
 class Replay(NamedTuple):
@@ -183,7 +223,7 @@ class Replay(NamedTuple):
 
     final: ConformalCalibration
     report: RecordedReport
-    live: Outcomes
+    live: RecordedReport
     continues: bool
     delay: int
 
@@ -198,9 +238,12 @@ def _replay(judge: ConformalPredictor[Any], record: Record, level: Fraction, del
     # Errors without a memory leave a state nothing to fall behind on. One change is no memory.
     errors = course.calibration.scores.scores.get(STEADY, np.zeros(0))[-len(y) :]
     stales = min(map(block_length, np.array_split(errors, 2))) > 1
-    final = course.final(outcomes.claims[0].loss if continues or stales else None)
+    weights = np.minimum(_ROWS_A_ROUND / _round_sizes(record), 1)
+    excess = float(weights @ (outcomes.claims[0].loss - float(1 - level)))
+    final = course.final(excess if continues or stales else 0.0)
     report = RecordedReport.of(changed(judge, calibration_=final), record, level, replayed.judge(y))
-    return Replay(final, report, outcomes, continues, delay)
+    served = RecordedReport.of(judge, record, level, outcomes)
+    return Replay(final, report, served, continues, delay)
 
 
 def _decide(
@@ -234,27 +277,41 @@ def _decide(
             f"{vacuous:.1%} of its later answers are unbounded: their categories need more rows."
         )
         return "inconclusive", False, [*reasons, reason]
-    new, old = capped(np.array([outcomes.cost.values, replay.live.cost.values], np.float64))
-    costs = f"{outcomes.cost.words} is {old.mean():.4g} against the replay's {new.mean():.4g}"
+    served = replay.live.evaluation.outcomes
+    new, old = capped(np.array([outcomes.cost.values, served.cost.values], np.float64))
+    costs = _costs(outcomes, old, new, whole)
     if has_alarmed(live):
         return "pass", True, [*reasons, f"Version {live.version} has alarmed. Its {costs}."]
     shown, excess = tests["shown"].iloc[0], old - new - margin * np.abs(new)
+    # To the monitor, requests for one shop after another are too few units to raise an alarm.
+    short = tested_claims(replay.live.evidence(), tolerance).query("refuted and rate < floor")
+    if shown and short["overall"].any():
+        figure = f"{claim.name} is {served.claims[0].rate:.1%}"
+        return "pass", True, [*reasons, f"Version {live.version} falls short: its {figure}."]
     if replay.continues:
         # It is an earlier state of this stream, whose promise holds only while that goes on. So
         # the margin need not be shown, and each of the latest rows counts in full.
         recent = whole.without(whole.table.index < rows - 2 * needed)
         recent = replace(recent, terms=replace(recent.terms, declared=["independent"]))
-        better = any(
-            clearly_positive(old - new, one) and excess[one.table.index].mean() > 0
+        better = [
+            one
             for one in (whole, recent)
-        )
-        due = better and (shown or claim.rate >= replay.live.claims[0].rate)
+            if clearly_positive(old - new, one) and excess[one.table.index].mean() > 0
+        ]
+        due = bool(better) and (shown or claim.rate >= served.claims[0].rate)
+        if due and better[0] is recent:
+            costs = f"{_costs(outcomes, old, new, recent)} on the latest {count(len(recent))}"
     else:
         due = shown and clearly_positive(excess, whole)
     verdict = (
         "is clearly less efficient" if due else "has not alarmed, nor been shown less efficient"
     )
     return "pass", bool(due), [*reasons, f"Version {live.version} {verdict}: its {costs}."]
+
+
+def _costs(outcomes: Outcomes, old: Array, new: Array, among: Evidence) -> str:
+    live, replayed = (one[among.table.index].mean() for one in (old, new))
+    return f"{outcomes.cost.words} is {live:.4g} against the replay's {replayed:.4g}"
 
 
 def _log_and_move(

@@ -137,18 +137,18 @@ class Course:
             needed = np.where(needed < answers.highest_level(codes), needed, np.inf)
         return self._levels.steer(codes, needed, delay, asked)
 
-    def final(self, served: Array | None = None) -> ConformalCalibration:
+    def final(self, excess: float = 0.0) -> ConformalCalibration:
         """The calibration once every label is known.
 
-        ``served`` are the misses of the state that this course began with, which was in use
-        meanwhile. They show how much a state must allow for growing stale.
+        The state that this course began with was in use meanwhile, and had an ``excess`` of misses
+        over those that were due. They show how much a state must allow for growing stale.
         """
         codes = self.calibration.scores.codes
         turns = Turns.of(codes, 0, window=self._window, by_category=self._by_category)
         final = _keeping(replace(self.calibration, id=None), turns)
         scores, n = final.scores, len(final.scores.sizes) - 1
         trackers = {
-            name: f.final(scores.rankings[name], n, served) for name, f in self._followers.items()
+            name: f.final(scores.rankings[name], n, excess) for name, f in self._followers.items()
         }
         scores.trackers, scores.auto = trackers or None, self._auto
         if self._levels is not None:

@@ -18,7 +18,7 @@ _STEP, _PATIENCE = 0.085, 25.0
 _STRETCHES = (-1.0, 6.0)
 _RECENT_ROWS, _RECENT_MISSES = 20_000, 10
 # An allowance makes up for a shortfall over the rows in which so many misses are due.
-_MISSES_TO_REPAY, _MOST_ALLOWANCE = 80, 0.4
+_MISSES_TO_REPAY, _MOST_ALLOWANCE = 80, 4.0
 
 
 @dataclass
@@ -142,7 +142,7 @@ class Follower:
         reach = (high - low) / 2
         return np.add(low, reach, where=np.isfinite(reach), out=np.zeros(len(codes))), reach
 
-    def final(self, ranking: Ranking, n_categories: int, served: Array | None) -> Tracker:
+    def final(self, ranking: Ranking, n_categories: int, excess: float) -> Tracker:
         """The tracker once every label is known."""
         tracker, (*rows, notes) = self._tracker.resized(n_categories), self._waiting
         tracker.follow(rows[0], rows[1], rows[2], notes, len(notes), 1)
@@ -152,10 +152,9 @@ class Follower:
         if self._recent.size:
             tracker.widening = np.zeros(len(codes))
             tracker.widening = self._widening(replace(tracker, allowance=0.0), reach)
-        if served is not None:
-            error = self._control.error
-            step = (served - error).sum() * error / _MISSES_TO_REPAY / (_GAIN * _noise(error) ** 2)
-            tracker.allowance = float(np.clip(tracker.allowance + step, 0, _MOST_ALLOWANCE))
+        error = self._control.error
+        step = excess * error / _MISSES_TO_REPAY / (_GAIN * _noise(error) ** 2)
+        tracker.allowance = float(np.clip(tracker.allowance + step, 0, _MOST_ALLOWANCE))
         return tracker
 
     def _widening(self, tracker: Tracker, reach: Array) -> Array:
