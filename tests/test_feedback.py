@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loops import URI, endpoint, live, rows
+from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import mlflow_conformal as mc
@@ -247,3 +248,74 @@ def test_a_grouping_of_some_calls_makes_no_group_of_the_others(store):
     mc.feedback(URI, X, y, groups="shop")
     groups = mc.renew(URI, dry_run=True).evidence.groups("shop")
     assert (groups.codes < 0).sum() == 60
+
+
+def test_renewal_waits_for_slow_labels_and_then_learns_from_all_kinds(store):
+    live()
+    mc.save_endpoint(URI, "endpoint", key="order")
+    model, pending, outcomes = mlflow.pyfunc.load_model("endpoint"), pd.DataFrame(), []
+    for day in range(3):
+        X, y = rows(1000, day + 1, noise=3)
+        model.predict(X)
+        pending = pd.concat([pending, X.assign(y=y, due=day + (y > X["h"] - 2))])
+        mc.feedback(URI, pending[pending["due"] == day], "y")
+        outcomes.append(mc.renew(URI))
+    assert [one.moved for one in outcomes] == [False, False, True]
+    assert "Labels are still coming" in str(outcomes[0])
+    X, y = rows(2000, 9, noise=3)
+    assert covered(mlflow.pyfunc.load_model("endpoint").predict(X), y) > 0.86
+
+
+def by_shop(seed, factor):
+    """Rows in the order of their shops, of which the last is the quietest."""
+    return rows(2000, seed, np.repeat(factor * np.geomspace(8, 1, 10), 200))
+
+
+def a_request_for_each_shop(X):
+    model = mlflow.pyfunc.load_model("endpoint")
+    return pd.concat(model.predict(X[start : start + 200]) for start in range(0, len(X), 200))
+
+
+def test_a_request_for_each_shop_renews_only_after_drift_and_for_all_shops(store):
+    live(mc.ConformalRegressor(mc.Column("h")).calibrate(*by_shop(0, 1), independent=True))
+    mc.save_endpoint(URI, "endpoint")
+    for seed, factor in [(1, 1), (2, 3)]:
+        X, y = by_shop(seed, factor)
+        mc.feedback(URI, a_request_for_each_shop(X), y)
+        assert mc.renew(URI).moved == (factor > 1)
+    X, y = by_shop(3, 3)
+    assert covered(a_request_for_each_shop(X), y) > 0.87
+
+
+def test_a_classifier_that_falls_short_is_renewed_although_its_shops_hide_the_alarm(store):
+    def day(seed, sharpness):
+        rng = np.random.default_rng(seed)
+        logits = rng.normal(size=(2000, 4)) * np.repeat([0.7, 1, 2, 3, 5], 400)[:, None]
+        y = (sharpness * logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+        return pd.DataFrame(softmax(logits, axis=1), columns=list("0123")), y
+
+    live(mc.ConformalClassifier(mc.Column(list("0123"))).calibrate(*day(0, 1), independent=True))
+    mc.save_endpoint(URI, "endpoint")
+    for X, y in (day(1, 1), day(2, 0.5)):
+        assert not mc.feedback(URI, a_request_for_each_shop(X), y).alarm
+    assert "Version 1 falls short" in str(renewal := mc.renew(URI)) and renewal.moved
+
+
+def test_the_order_within_a_request_hides_no_fall(store):
+    live(mc.ConformalRegressor(mc.Column("h")).calibrate(*by_shop(0, 1), independent=True))
+    X, y = by_shop(1, 2)
+    result = mc.feedback(URI, endpoint().predict(X), y)
+    assert result.alarm and result.history["units"].item() == 2000
+
+
+def test_renewals_widen_until_a_shared_daily_error_is_covered(store):
+    live()
+    mc.save_endpoint(URI, "endpoint")
+    rates = []
+    for day in range(8):
+        X, y = rows(400, day + 1)
+        y = y + 3 * (-1) ** day
+        rates.append(covered(reply := mlflow.pyfunc.load_model("endpoint").predict(X), y))
+        mc.feedback(URI, reply, y)
+        mc.renew(URI)
+    assert max(rates[:2]) < 0.3 and np.mean(rates[-4:]) > 0.8

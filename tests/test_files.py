@@ -149,6 +149,9 @@ def test_workbooks(tmp_path, name, engine):
         ("a\tb\n1.250\tx\n950\ty\n", "--decimal"),
         ("a,b\n23-11-05,1\n23-11-14,2\n", "'%d-%m-%y' or '%y-%m-%d'"),
         ("a;b\n1;2;\n3;4;check\n", "Line 3 has 3 cells"),
+        ("a;b\n609.57;144;1\n12.5;90;1\n", "Line 2 has 3 cells"),
+        ("a,b\nTotal,7\nx,1\ny,2\nz,4\n", "row of totals, in line 2"),
+        ("a,b\nx,1\ny,-2\nz,-4\nSum,-5\n", "row of totals, in line 5"),
         ("a,b\n01/02/2024,1\n03/04/2024,2\n", "--date-format '%d/%m/%Y' or '%m/%d/%Y'"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "row of totals"),
         ("a,b\n3.5 kg,1\n4 kg,2\n", "'3.5 kg'"),
@@ -259,11 +262,12 @@ def rows(separator, **changed):
         (rows("\t", r150='"as new'), 151),
         (rows(",", r11='"', r91='"'), 12),
         (rows(",", r11='"', r12='"'), 12),
+        (rows(",", r11='"', r91='"').replace("50.5\n", "50.5,\n", 1), 12),
         (rows(";", r11='"as new', r20='disk of 5"'), 12),
         ('id,state\n1,used\n2,"as new', 3),
         ("id,state\n" + "1,used\n" * 300 + '2,"as new\n', 302),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_stray_quote_swallows_no_rows(read, content, line):
     with pytest.raises(mc.ConformalError, match=f"A quote in line {line} .* --no-quotes"):
@@ -567,7 +571,7 @@ def test_two_separators_that_fit_a_file_without_a_header_are_asked_about(read):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["{}kg", "{} sq ft", "${}.1M", "1,{:02},000", "{}.5-", "<0.{}"]
+    "spelling", ["{}kg", "{} m2", "{} sq ft", "${}.1M", "1,{:02},000", "{}.5-", "<0.{}"]
 )
 def test_many_numbers_with_a_unit_or_a_sign_are_no_text_unless_asked(read, spelling):
     content = "a;b\n" + "".join(f"{spelling.format(k)};1\n" for k in range(30))
@@ -590,7 +594,15 @@ def test_excels_padded_dash_is_zero_and_a_bare_one_a_gap(read):
 
 
 @pytest.mark.parametrize(
-    "ending", ['Sum,,"11,400.00"', "All,,11400", "151,used,11400", "Total,,9\nSource: a survey,,"]
+    "ending",
+    [
+        'Sum,,"11,400.00"',
+        "All,,11400",
+        "151,used,11400",
+        "Total,,9\nSource: a survey,,",
+        "Total,,11400\nAverage,,76",
+        ",used Total,9",
+    ],
 )
 def test_totals_under_any_title(read, ending):
     with pytest.raises(mc.ConformalError, match="row of totals, in line 152"):
@@ -630,3 +642,14 @@ def test_dates_that_contradict_the_stated_format_are_refused(read):
 def test_other_marks_of_a_missing_label(read, gap, types):
     table = read(f"y\na\n{gap}\nb\n", types=types, targets=["y"], skip_unlabelled=True)
     assert table["y"].tolist() == ["a", "b"]
+
+
+def test_a_cell_that_looks_like_rows_is_read_on_request(read):
+    content = 'address,price\nCorso Como,1.5\n"Via Roma,12\n00184 Roma",2.5\n'
+    with pytest.raises(mc.ConformalError, match="or --quotes if it does"):
+        read(content)
+    assert read(content, quotes=True)["price"].tolist() == [1.5, 2.5]
+
+
+def test_a_company_named_total_is_data_above_the_last_row(read):
+    assert len(read("name,sales\nShell,3\nBP,2\nEni,1\nTotal,2\nOMV,1\n")) == 5

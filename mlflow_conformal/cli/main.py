@@ -48,7 +48,9 @@ _confidence = click.option("--confidence", type=float, help="The level.  [defaul
 _file_options = _together(
     click.option("--encoding", help="Such as cp1252, if the file is not UTF-8 or UTF-16."),
     click.option("--separator", type=_separator, metavar="CHAR", help="[default: inferred]"),
-    click.option("--quotes/--no-quotes", default=True, help="Whether quotes enclose cells."),
+    click.option(
+        "--quotes/--no-quotes", default=None, help="Whether quotes enclose cells, if in doubt."
+    ),
     click.option(
         "--header/--no-header",
         default=None,

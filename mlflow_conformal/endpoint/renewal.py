@@ -104,8 +104,8 @@ def renew(
 
     The answers that `feedback` labelled since the last renewal go through a `Stream` with
     ``adapt="auto"``, and each is judged before its label is used. If that replay holds its level,
-    and the live version has alarmed or is clearly less efficient, the stream's last state becomes
-    a new version with the alias. Otherwise nothing is written.
+    and the live version has alarmed, falls short or is clearly less efficient, the stream's last
+    state becomes a new version with the alias. Otherwise nothing is written.
 
     Parameters
     ----------

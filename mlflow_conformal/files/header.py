@@ -32,7 +32,7 @@ class Options:
     infer_dates: bool = False  # Whether unknown columns that look like dates become dates.
     encoding: str | None = None
     separator: str | None = None
-    quotes: bool = True
+    quotes: bool | None = None
     header: bool | None = None
     decimal: str | None = None
     date_format: str | None = None

@@ -72,23 +72,25 @@ def _merit(head: list[str], separator: str, options: Options) -> tuple[int, bool
 def _split(lines: Iterable[str], separator: str, options: Options, strict: bool = True) -> Rows:
     """Each row, with the line on which it starts."""
     quoted, done = re.compile(_QUOTED.format(re.escape(separator))), 0
+    quote = None if options.quotes is False else '"'
 
     def standard(line: str) -> str:
         line = line.expandtabs(1).strip() + "\n" if separator == " " else line
-        starts_row = '"' in line and options.quotes and reader.line_num == done
+        starts_row = quote and quote in line and reader.line_num == done
         if starts_row and (' "' in line or '" ' in line or '\\"' in line):
             return quoted.sub(lambda cell: cell[1] or cell[2].replace('\\"', '""'), line)
         return line
 
-    dialect: Any = {
-        "quotechar": '"' if options.quotes else None,
-        "skipinitialspace": separator == " ",
-    }
+    dialect: Any = {"quotechar": quote, "skipinitialspace": separator == " "}
     reader = csv.reader(map(standard, lines), delimiter=separator, strict=strict, **dialect)
     with suppress(csv.Error):
         for row in reader:
-            if reader.line_num > done + 1 and strict and _holds_rows(row, separator):
-                break
+            spans_lines = strict and reader.line_num > done + 1
+            if spans_lines and not options.quotes and _holds_rows(row, separator):
+                raise ConformalError(
+                    f"A quote in line {done + 1} opens a cell that seems to hold whole rows. Pass "
+                    "--no-quotes if the file does not quote its cells, or --quotes if it does."
+                )
             yield done + 1, row
             done = reader.line_num
     if reader.line_num > done:
@@ -103,11 +105,18 @@ def _holds_rows(row: list[str], separator: str) -> bool:
     cell = max(row, key=lambda one: len(one.splitlines()) + one.endswith(("\r", "\n")))
     text = separator.join(one if one is cell else one.replace(separator, "") for one in row)
     lines = [line.split(separator) for line in text.splitlines() if line]
-    if min(len(row), len(lines)) == 1 or {*map(len, lines)} != {len(row)}:
+    whole = [line for line in lines if len(line) == len(row)]
+    if min(len(row), len(lines)) == 1 or len(whole) <= 0.8 * len(lines):
         return False
     # Prose may hold as many separators by chance, but hardly so often, or between numbers.
-    numbers = any(all(map(is_number, column)) for column in zip(*lines, strict=True))
+    numbers = any(all(map(is_number, column)) for column in zip(*whole, strict=True))
     return numbers or len(lines) > _LINES_OF_PROSE or cell[0] in f"{separator}\r\n"
+
+
+def _has_row_names(rows: list[list[str]], width: int) -> bool:
+    """Whether each row has one cell too many, and begins with its own name or whole number."""
+    names = {row[0] for row in rows if row[0].isdecimal() or not is_number(row[0])}
+    return len(names) == len(rows) > 0 and all(len(r) == width + 1 and r[-1].strip() for r in rows)
 
 
 def text_blocks(
@@ -115,7 +124,7 @@ def text_blocks(
 ) -> Iterator[pd.DataFrame]:
     """The wanted columns, in at least one block. ``unit`` is what the rows' numbers count."""
     head = list(islice(rows, HEAD_ROWS))
-    if row_names and {row[-1].strip() and len(row) for _, row in head if row} == {len(header) + 1}:
+    if row_names and _has_row_names([row for _, row in head if row], len(header)):
         header = ["", *header]
     names, width = name_columns(header, options), len(header)
     most = 1 + _BLOCK_BYTES // max([800, *(sum(map(getsizeof, row)) for _, row in head)])
@@ -143,8 +152,11 @@ def text_blocks(
             cells, numbers = [], []
         cells += row
         numbers.append(number)
-    if cells and (last := row_of_totals(cells, width)) is not None:
-        raise ConformalError(f"It ends in a row of totals, in {unit} {numbers[last]}. Remove that.")
+    if cells and (place := row_of_totals(cells, width)) is not None:
+        raise ConformalError(
+            f"It has a row of totals, in {unit} {numbers[place]}. Remove it and any subtotals, or "
+            "move it up if it is data."
+        )
     if skipped:
         labels = pd.Index(skipped, name=unit)
         warn(f"Skipped {where(labels)}: empty, a rule or a repeated header.", stacklevel=1)

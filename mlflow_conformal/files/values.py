@@ -26,7 +26,10 @@ _DECORATED = (
     r"|([A-Z]{3} ?|[^\s\d]{1,3} |[$£¥฿₠-⃀])?[+-]?\d*[.,]\d+([a-zµ²³/]{2,4}|[gms])?)"
 )
 # Any one number with a sign, a bound or a unit, in a column too varied for those to be levels.
-_AMOUNT = rf"[(<>≤≥~+-]? ?({_CURRENCY})?(\d+(,\d\d\d?)*(\.\d+)?|[\d.]*\d,\d+)\D{{0,7}}"
+_AMOUNT = (
+    rf"[(<>≤≥~+-]? ?({_CURRENCY})?((0|[1-9]\d*)(,\d\d\d?)*(\.\d+)?|[\d.]*\d,\d+)"
+    r"(\W?|[KM]|\D{2,7}| ?\w?m[23])"  # Another single letter makes a code, such as 12A.
+)
 _MOST_LEVELS = 20
 _ZERO_OF_EXCEL = rf"^ (({_CURRENCY}) *)?-   $"  # Its accounting format writes 0 as a padded dash.
 _LEVEL = r"([<>≤≥]=? ?\d+|\d+ ?(\+|-\d+|(or )?more)|[\d.]+ ?[AaPp][Mm])"  # Such as 4+ and 9 am.
