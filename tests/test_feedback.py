@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlflow
 import numpy as np
@@ -250,8 +251,10 @@ def test_a_grouping_of_some_calls_makes_no_group_of_the_others(store):
     assert (groups.codes < 0).sum() == 60
 
 
-def test_renewal_waits_for_slow_labels_and_then_learns_from_all_kinds(store):
+def test_renewal_waits_for_slow_labels_and_then_learns_from_all_kinds(store, monkeypatch):
     live()
+    clock = SimpleNamespace(time_ns=lambda: day * 86_400 * 10**9)
+    monkeypatch.setattr("mlflow_conformal.endpoint.serving.time", clock)
     mc.save_endpoint(URI, "endpoint", key="order")
     model, pending, outcomes = mlflow.pyfunc.load_model("endpoint"), pd.DataFrame(), []
     for day in range(3):
@@ -264,6 +267,14 @@ def test_renewal_waits_for_slow_labels_and_then_learns_from_all_kinds(store):
     assert "Labels are still coming" in str(outcomes[0])
     X, y = rows(2000, 9, noise=3)
     assert covered(mlflow.pyfunc.load_model("endpoint").predict(X), y) > 0.86
+
+
+def test_renewal_does_not_wait_for_the_labels_of_later_requests(store):
+    live()
+    (X, y), model = rows(1000, 1, noise=3), endpoint()
+    reply = model.predict(X)
+    model.predict(rows(1000, 2)[0])
+    assert mc.feedback(URI, reply, y).waiting == 1000 and mc.renew(URI).moved
 
 
 def by_shop(seed, factor):

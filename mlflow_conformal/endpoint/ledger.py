@@ -23,7 +23,14 @@ from mlflow_conformal.core.threads import pieces
 from mlflow_conformal.core.types import Array
 from mlflow_conformal.endpoint.inbox import Inbox
 from mlflow_conformal.endpoint.index import Index
-from mlflow_conformal.endpoint.records import ANSWER_ID, VERSION, joined, key_hashes, to_record
+from mlflow_conformal.endpoint.records import (
+    ANSWER_ID,
+    SERVED_AT,
+    VERSION,
+    joined,
+    key_hashes,
+    to_record,
+)
 from mlflow_conformal.endpoint.spool import ROWS_A_FILE
 from mlflow_conformal.lifecycle.journal import stated_size
 from mlflow_conformal.lifecycle.lease import exclusively
@@ -175,6 +182,13 @@ class Ledger:
         """Note that these answers have labels with these hashes."""
         self._index.add(places, values)
         self.state.settled += len(places)
+
+    def waiting_up_to(self, time: np.datetime64) -> int:
+        """About how many answers have no label, although they were served no later than this."""
+        if waiting := self.state.answers - self.state.settled:
+            for table in self.read(self.state.segments, [SERVED_AT]):
+                waiting -= int((to_record(table)[SERVED_AT] > time).sum())
+        return waiting
 
     def answers_at(self, places: Array) -> Iterator[tuple[Array, pa.Table]]:
         """Positions in ``places`` and their records, a segment at a time."""

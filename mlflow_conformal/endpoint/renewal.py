@@ -52,7 +52,7 @@ _EARLY, _FEW = 0.25, 0.02
 _ROWS_A_ROUND = 300
 _STILL_FILLING = (
     "Labels are still coming for its earliest answers. The quickest labels may not be typical, so "
-    "it waits until those have stopped, or no answer waits."
+    "it waits until those have stopped, or are complete."
 )
 Outcome = Literal["pass", "fail", "inconclusive"]
 
@@ -191,15 +191,15 @@ def _unlearnt(ledger: Ledger, live: ModelVersion, judge: ConformalPredictor[Any]
 
 
 def _still_filling(ledger: Ledger, live: ModelVersion, record: Record, rows: int) -> bool:
-    """Whether the latest labels are still about the model's earliest answers.
+    """Whether the latest labels are still about the model's earliest answers, and some are missing.
 
-    Slower labels may then be missing altogether, and they may be the larger ones.
+    Slower labels have then not begun to come, and they may be the larger ones.
     """
-    state, served = ledger.state, record[SERVED_AT].view(np.int64)
-    since = state.since[Lineage.of(live, ledger.inbox).origin]
+    served = record[SERVED_AT]
+    since = np.datetime64(ledger.state.since[Lineage.of(live, ledger.inbox).origin], "ns")
     latest = record[LABELLED_AT] >= record[LABELLED_AT][-rows]
     early = served[latest] - since <= _EARLY * (served.max() - since)
-    return bool(state.answers - state.settled > _FEW * len(served) and early.mean() > _FEW)
+    return bool(early.mean() > _FEW and ledger.waiting_up_to(served.max()) > _FEW * len(served))
 
 
 def _round_sizes(record: Record) -> Array:
