@@ -75,7 +75,9 @@ def test_piles_are_exact_and_every_level_is_valid():
         misses.append([np.mean(y[39:] < lower), np.mean(y[39:] > upper)])
         uniform.append(found.cdf(y[39:], np.random.default_rng(seed).random(261)))
     assert (np.mean(misses, axis=0) < 0.115).all()
-    assert stats.kstest(np.ravel(uniform), "uniform").statistic < 0.03
+    # The values share 60 × 39 calibration rows, so the test's own p-value does not apply.
+    distance = stats.kstest(np.ravel(uniform), "uniform").statistic
+    assert distance < stats.kstwo.isf(0.005, round(1 / (1 / (60 * 39) + 1 / (60 * 261))))
 
 
 def test_each_row_has_its_own_probability_of_a_pile():

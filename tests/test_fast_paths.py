@@ -300,7 +300,7 @@ class Shifted(lightgbm.LGBMRegressor):
         (lightgbm_of("l2", linear_tree=True), 0, False),
         (lightgbm_of("l2", zero_as_missing=True), 0, False),
         (lightgbm_of("l2", reg_sqrt=True), 0, False),
-        (xgboost_of("reg:squarederror", booster="dart"), 0, False),
+        (xgboost_of("reg:squarederror", booster="dart", rate_drop=0.5), 0, False),
         (xgboost_of("reg:squarederror", missing=0), 0, False),
     ],
 )

@@ -53,6 +53,7 @@ class XGBoost(Booster):
         require(sizes["num_target"] == "1")
         require(name != "multi:softmax" or booster is estimator or self.classifies)
         model = learner["gradient_booster"]["model"]
+        require("weight_drop" not in model)  # Newer releases keep DART's weights in a gbtree.
         trees = list(map(_tree, model["trees"], model["tree_info"]))
         rounds = booster.num_boosted_rounds()
         if booster is not estimator and hasattr(estimator, "best_iteration"):
