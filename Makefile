@@ -5,13 +5,17 @@ BIN := $(VENV)/bin
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: docs test-browser demo test test-flavors test-install test-stores lint bench
+.PHONY: docs test-browser demo test test-slow test-flavors test-install test-stores lint bench
 
 demo: $(VENV)/.package
 	$(BIN)/mlflow-conformal demo
 
 test: $(VENV)/.tools
 	$(BIN)/python -m pytest -q -n 2
+
+# Spark, the examples, the demo and `mlflow run`. Spark needs Java.
+test-slow: $(VENV)/.tools
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 # Installs the libraries of the models that are tested, and downloads DistilBERT. Spark needs Java.
 test-flavors: $(VENV)/.tools

@@ -370,6 +370,7 @@ def test_a_boosted_model_gets_its_categories(cli):
     assert answers["prediction"].to_numpy() == pytest.approx(model.predict(X[300:]))
 
 
+@pytest.mark.slow
 def test_the_demo(cli, store):
     printed = cli("demo").stdout
     assert all(
@@ -379,6 +380,7 @@ def test_the_demo(cli, store):
 
 
 @pytest.mark.parametrize("own_table", [False, True])
+@pytest.mark.slow
 def test_mlflow_run(store, own_table):
     parameters = [
         f"data={write('my table.csv', forecasts(300, 0))}",

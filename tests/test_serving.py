@@ -233,6 +233,7 @@ def test_overlapping_requests_do_not_mix(post):
         ),
     ],
 )
+@pytest.mark.slow
 def test_real_tables_from_the_command_line_to_http(cli, real_table, name, target, flags):
     features, y = real_table(name, target)
     n = len(y) // 4

@@ -15,6 +15,7 @@ import mlflow_conformal as mc
 
 pyspark = pytest.importorskip("pyspark")
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java"),
     pytest.mark.xdist_group("spark"),
     pytest.mark.filterwarnings("ignore"),
