@@ -1,6 +1,7 @@
 """Fast paths give the model's own answers and errors, or leave the rows to the model."""
 
 import pickle
+import re
 import warnings
 
 import lightgbm
@@ -84,7 +85,7 @@ def outcome(work, *arguments):
         try:
             result = work(*arguments)
         except mc.ConformalError as error:
-            return str(error), None
+            return re.sub(r"\[\d\d:\d\d:\d\d\]", "", str(error)), None  # XGBoost gives the time.
     return result, any(one.category is UserWarning for one in caught)
 
 
