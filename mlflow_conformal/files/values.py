@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import product
 
 import pandas as pd
@@ -78,7 +78,7 @@ class NumberReader:
     def _decimal_mark(self, marked: pd.Series) -> str:
         marks = self._marks
         marks.update(_only_mark(marked))
-        # Only where commas separate the cells is 1.234 surely no thousand.
+        # Between semicolons, tabs or bars, 1.234 may be a thousand.
         if not marks and "." in marked.iloc[0] and self._first.attrs.get("separator", ",") in ", ":
             marks.add(".")
         if len(marks) != 1:
@@ -137,11 +137,18 @@ def read_dates(cells: pd.Series, stated: str | None, days: list[str]) -> pd.Seri
     refuse_mixed_zones(texts, title := f"Column {cells.name!r}")
     examples = texts[~texts.str.count(":").duplicated()].dropna()  # Midnight may have no time.
     own = _fitting(examples, [stated.replace(", ", " ")] if stated else [])
+    as_times = partial(pd.to_datetime, texts, utc=has_zones(texts))
     with suppress(ValueError):
-        return _as_times(texts, own[0] if own else "ISO8601", "raise")
+        return as_times(format=own[0] if own else "ISO8601")
+
+    def reading(day: str) -> pd.Series:
+        spellings = _spellings(examples, day) or [day]
+        parts = (as_times(format=one, errors="coerce") for one in spellings)
+        return reduce(pd.Series.fillna, parts)
+
     # Another column's format may have been stated, but then this one's order is not guessed.
     tried = days or own or _fitting(examples, _PLAIN_DAYS if stated else _DAYS) or ["ISO8601"]
-    readings = {day: _reading(texts, _spellings(examples, day) or [day]) for day in tried}
+    readings = {day: reading(day) for day in tried}
     best = max(readings.values(), key=pd.Series.count)
     days[:] = [day for day in tried if readings[day].count() == best.count()]
     if len(unread := cells[best.isna() & cells.notna()]):
@@ -155,14 +162,6 @@ def read_dates(cells: pd.Series, stated: str | None, days: list[str]) -> pd.Seri
             f"--date-format {' or '.join(map(repr, days))}."
         )
     return best
-
-
-def _as_times(texts: pd.Series, spelling: str, errors: str = "coerce") -> pd.Series:
-    return pd.to_datetime(texts, format=spelling, errors=errors, utc=has_zones(texts))
-
-
-def _reading(texts: pd.Series, spellings: list[str]) -> pd.Series:
-    return reduce(pd.Series.fillna, (_as_times(texts, one) for one in spellings))
 
 
 def _fitting(examples: pd.Series, days: list[str]) -> list[str]:
