@@ -57,6 +57,7 @@ VARIANTS = {
     "trailing.csv": TEXT.replace("\n", ",\n").encode(),
     "space after the last separator.csv": EUROPEAN.replace("e\n", "e; \n").encode(),
     "accounts.csv": TEXT.replace("-3.125", "($3.125)").replace("0.25", "$0.25 ").encode(),
+    "minus signs.csv": TEXT.replace("-3.125", "$−3.125").replace("0.25", "25e−2").encode(),
     "en dash.csv": TEXT.replace("-3.125", "–3.125").encode(),
     "quoted.csv": CLEAN.to_csv(index=False, quoting=1, decimal=",").encode(),
     "thousands.csv": TEXT.replace("31770", '"31,770"').replace("1234.5", '"$1,234.50"').encode(),

@@ -98,7 +98,7 @@ def _only_mark(cells: pd.Series) -> str:
 def _bare(cells: pd.Series) -> pd.Series:
     """The cells that are not missing, without their one currency."""
     bare = cells[~cells.str.lower().isin(NUMBER_GAPS)].str.normalize("NFKC")
-    bare = bare.str.replace("^[−–]", "-", regex=True)
+    bare = bare.str.replace("−|^–", "-", regex=True)
     if found := re.search(_CURRENCY, "".join(bare[bare.str.contains(_CURRENCY)].head(1))):
         sign = re.escape(found[0])
         bare = bare.str.replace(f"^([+(-]?){sign} *| ?{sign}$", r"\1", regex=True)
